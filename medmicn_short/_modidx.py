@@ -62,6 +62,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                           'medmicn_short.core.files.file_digest': ( 'core/files.html#file_digest',
                                                                                     'medmicn_short/core/files.py'),
                                           'medmicn_short.core.files.plain': ('core/files.html#plain', 'medmicn_short/core/files.py'),
+                                          'medmicn_short.core.files.remembered': ( 'core/files.html#remembered',
+                                                                                   'medmicn_short/core/files.py'),
                                           'medmicn_short.core.files.replacing': ( 'core/files.html#replacing',
                                                                                   'medmicn_short/core/files.py'),
                                           'medmicn_short.core.files.unquote': ('core/files.html#unquote', 'medmicn_short/core/files.py'),

@@ -13,7 +13,7 @@ import pandas as pd
 
 from ..core.errors import InputError, choose, fold
 
-# %% ../../nbs/data/attribute.ipynb #56e03870
+# %% ../../nbs/data/attribute.ipynb #117d3fec
 MAX_GROUPS = 50
 
 
@@ -32,7 +32,7 @@ class Attribute:
     @property
     def in_years(self) -> bool:
         """Whether it is an age, which is told in years and decades."""
-        return not self.groups and "age" in fold(self.name).split("_") and self.values.max() <= 120
+        return not self.groups and "age" in fold(self.name).split("_") and bool(self.values.max() <= 120)
 
     @property
     def columns(self) -> np.ndarray:

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'read_image', 'check_images', 'read_squares']
 
-# %% ../../nbs/data/images.ipynb #270fe877
+# %% ../../nbs/data/images.ipynb #2f9c2603
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from ..core.errors import InputError, listing
 
@@ -38,10 +38,10 @@ def _deep_grey(pixels: np.ndarray) -> Image.Image:
         low, high = 0, 1
     return Image.fromarray((pixels.astype("float32") - np.float32(low)) / np.float32(high - low or 1))
 
-# %% ../../nbs/data/images.ipynb #ad6dd3b2
+# %% ../../nbs/data/images.ipynb #665cf4e8
 def _open_dicom(path: Path) -> Image.Image:
     import pydicom
-    from pydicom.pixels import apply_color_lut, apply_modality_lut, apply_voi_lut
+    from pydicom.pixels.processing import apply_color_lut, apply_modality_lut, apply_voi_lut
 
     data = pydicom.dcmread(path)
     _check_extent(data.Columns, data.Rows, int(data.get("NumberOfFrames") or 1))
@@ -53,7 +53,7 @@ def _open_dicom(path: Path) -> Image.Image:
     pixels = (pixels - pixels.min()) / (np.ptp(pixels) or np.float32(1))
     return Image.fromarray(1 - pixels if data.PhotometricInterpretation == "MONOCHROME1" else pixels)
 
-# %% ../../nbs/data/images.ipynb #dd5f5813
+# %% ../../nbs/data/images.ipynb #9e23e0f6
 def _open(path: Path) -> Image.Image:
     with path.open("rb") as file:
         if file.read(132)[128:] == b"DICM":
@@ -73,7 +73,7 @@ def _decode(path: str | Path, size: int | None = None) -> np.ndarray:
     try:
         image = _open(Path(path))
     except Exception as error:  # decoders raise every kind of exception on a damaged file
-        reason = "not an image in a known format" if isinstance(error, Image.UnidentifiedImageError) else error
+        reason = "not an image in a known format" if isinstance(error, UnidentifiedImageError) else error
         raise InputError(f"{path} cannot be read ({reason})") from error
     pixels = np.array(image.resize((size, size), Image.Resampling.BILINEAR) if size else image)
     if pixels.ndim == 2:

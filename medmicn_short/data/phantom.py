@@ -22,8 +22,8 @@ from ..core.settings import cache_folder
 from .cohort import Cohort, Roles, build_cohort
 from .drawing import CONCEPTS, Chest, draw_chest
 
-# %% ../../nbs/data/phantom.ipynb #b05e5242
-RULES = {
+# %% ../../nbs/data/phantom.ipynb #1051a3b7
+RULES: dict[str, list[tuple[str, ...]]] = {
     "effusion": [("blunted costophrenic angle",), ("basal haze", "fluid in the fissure")],
     "atelectasis": [("plate-like opacity",), ("raised hemidiaphragm",)],
 }

@@ -74,7 +74,7 @@ def describe_backbone(
     options = {"img_size": size} if config.get("fixed_input_size") else {}
     return BackboneSpec(name, size, stage % len(strides), crop, tuple(config["mean"]), tuple(config["std"]), options)
 
-# %% ../../nbs/model/backbone.ipynb #5c9b5ec1
+# %% ../../nbs/model/backbone.ipynb #813ee5d2
 class Backbone(nn.Module):
     """Images (n, 1 or 3, size, size) in [0, 1] to feature maps (n, channels, h, w)."""
 
@@ -94,7 +94,7 @@ class Backbone(nn.Module):
         self.channels: list[int] = self.network.feature_info.channels()
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
-        self.to(memory_format=torch.channels_last).eval()  # type: ignore[call-overload]
+        self.to(memory_format=torch.channels_last).eval()
 
     def read(self, paths: Sequence[str | Path]) -> Tensor:
         """Whole images as uint8 squares."""

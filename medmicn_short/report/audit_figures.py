@@ -34,19 +34,21 @@ def _labels(attribute: Attribute) -> tuple[str, str, str]:
 def _name_groups(ax: Axes, attribute: Attribute) -> None:
     ax.set_xticks(range(len(attribute.groups)), attribute.groups, rotation=90 * (len("".join(attribute.groups)) > 30))
 
-# %% ../../nbs/report/audit_figures.ipynb #8fec9eb4
+# %% ../../nbs/report/audit_figures.ipynb #93620fbe
 def _by_class(evidence: Evidence, figure: Figure) -> None:
     ax, cases, subject = figure.subplots(), evidence.cases, evidence.subject
     sides = [(~cases.positive, subject.negative, BLUE, -0.2), (cases.positive, subject.positive, ORANGE, 0.2)]
     for side, name, colour, offset in sides:
-        part, style = cases.attribute[side], {"color": colour, "label": f"{name} ({side.sum():,} images)"}
+        part, label = cases.attribute[side], f"{name} ({side.sum():,} images)"
         if part.groups:
-            ax.bar(np.arange(len(part.groups)) + offset, part.columns.mean(0), 0.4, **style)
+            ax.bar(np.arange(len(part.groups)) + offset, part.columns.mean(0), 0.4, color=colour, label=label)
             _name_groups(ax, part)
         else:
             values = cases.attribute.values
             edges = np.arange(0, values.max() + 5.1, 5) if part.in_years else np.histogram_bin_edges(values, 20)
-            ax.stairs(np.histogram(part.values, edges)[0] / side.sum(), edges, fill=True, alpha=0.5, **style)
+            ax.stairs(
+                np.histogram(part.values, edges)[0] / side.sum(), edges, fill=True, alpha=0.5, color=colour, label=label
+            )
     ax.set(xlabel=_labels(cases.attribute)[0], ylabel="Share of the class")
     ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
     figure.legend(loc="outside upper center", ncols=2)
@@ -132,7 +134,7 @@ def _plane(evidence: Evidence, figure: Figure) -> None:
     ax.set(xlabel="AUC on test patients", ylabel=unfairness)
     figure.legend(loc="outside upper center", ncols=3)
 
-# %% ../../nbs/report/audit_figures.ipynb #450b3338
+# %% ../../nbs/report/audit_figures.ipynb #77714cc0
 def figure_sections(evidence: Evidence) -> list[Section]:
     """The evidence, in the order of the argument."""
     attribute, name = evidence.cases.attribute, evidence.cases.attribute.name
@@ -158,7 +160,10 @@ def figure_sections(evidence: Evidence) -> list[Section]:
     roc = plot(
         "roc",
         _roc,
-        "The nearer the curve is to the top left, the better. The dot is the threshold with the best F1 on validation data.",
+        (
+            "The nearer the curve is to the top left, the better. The dot is the threshold with the best F1 on "
+            "validation data."
+        ),
         (4.2, 4),
     )
     rates = plot(
@@ -170,7 +175,10 @@ def figure_sections(evidence: Evidence) -> list[Section]:
     encoding = plot(
         "encoding",
         _encoding,
-        f"How badly {name} can be read from each model. The experiment worked if the dots fall from the upper line towards the lower one.",
+        (
+            f"How badly {name} can be read from each model. The experiment worked if the dots fall from the upper "
+            "line towards the lower one."
+        ),
     )
     trend = plot(
         "unfairness_by_encoding",

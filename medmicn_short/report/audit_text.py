@@ -16,7 +16,7 @@ from ..short.baseline import ALPHA, MIN_PATIENTS, too_few_patients
 from ..short.evidence import Evidence
 from ..short.fairness import odds_change
 
-# %% ../../nbs/report/audit_text.ipynb #dda114cb
+# %% ../../nbs/report/audit_text.ipynb #dc111a8a
 def span_of(attribute: Attribute) -> tuple[float, str]:
     """A meaningful step in a continuous attribute, and its name."""
     step = 10.0 if attribute.in_years else float(f"{attribute.values.std():.2g}")
@@ -35,16 +35,16 @@ def _rate_sentence(evidence: Evidence, rate: str) -> str:
         known = rows.dropna(subset="estimate").sort_values("estimate")
         enough = known[known.patients >= MIN_PATIENTS]
         ends = (enough if len(enough) > 1 else known).iloc[[0, -1]].itertuples()
-        low, high = (
+        least, most = (
             f"{row.estimate:.0%} for {row.group} (95% interval {row.low:.0%} to {row.high:.0%})" for row in ends
         )
-        return f"{who}, the {'detection' if rate == 'tpr' else 'false alarm'} rate runs from {low} to {high}."
+        return f"{who}, the {'detection' if rate == 'tpr' else 'false alarm'} rate runs from {least} to {most}."
     step, span = span_of(attribute)
     change, low, high = (odds_change(rows[column].item(), step) for column in ("estimate", "low", "high"))
     event, way = "detection" if rate == "tpr" else "a false alarm", "rise" if change > 0 else "fall"
     return f"{who}, the odds of {event} {way} {abs(change):.0%} per {span} (95% interval {low:+.0%} to {high:+.0%})."
 
-# %% ../../nbs/report/audit_text.ipynb #fb7eb4db
+# %% ../../nbs/report/audit_text.ipynb #05707e52
 def _unfair_answer(evidence: Evidence) -> str:
     baseline, name = evidence.baseline, evidence.cases.attribute.name
     if baseline.unfair is None:
@@ -68,7 +68,8 @@ def _shortcut_answer(evidence: Evidence) -> str:
         unseen = " The ordinary model's own gap is too small to show in these patients, but the route is open."
         return f"Yes: the more a model encodes {name}, the more unfair it is ({numbers}).{'' if unfair else unseen}"
     why = (
-        f"Unfairness rose with encoding, but {name} was not shown to be linked to the label in training, so this may be chance"
+        f"Unfairness rose with encoding, but {name} was not shown to be linked to the label in training, so this "
+        "may be chance"
         if verdict.p_trend < ALPHA
         else f"Changing how much a model encodes {name} did not reliably change its unfairness"
     )
@@ -85,14 +86,17 @@ def answer_section(evidence: Evidence) -> Section:
         "inconclusive": f"Inconclusive: this audit cannot tell whether {name} is a shortcut to {subject.positive}",
     }[evidence.verdict.verdict]
     basis = (
-        f"We trained {len(models)} models that differ in how much they encode {name}, using {len(evidence.cases.positive):,} "
-        f"images of {evidence.cases.patients:,} patients ({subject.name}), and tested them on {evidence.cases.part('test').patients:,} "
-        f"patients kept out of training. The ordinary model, or baseline, has an AUC of {models.auc[models.scale == 0].mean():.2f}."
+        f"We trained {len(models)} models that differ in how much they encode {name}, using "
+        f"{len(evidence.cases.positive):,} "
+        f"images of {evidence.cases.patients:,} patients ({subject.name}), and tested them on "
+        f"{evidence.cases.part('test').patients:,} "
+        "patients kept out of training. The ordinary model, or baseline, has an AUC of "
+        f"{models.auc[models.scale == 0].mean():.2f}."
     )
     answers = [_unfair_answer(evidence), f"Is a shortcut the cause? {_shortcut_answer(evidence)}", basis]
     return Section(f"{SYNTHETIC} {headline}" if subject.synthetic else headline, answers)
 
-# %% ../../nbs/report/audit_text.ipynb #cfab4990
+# %% ../../nbs/report/audit_text.ipynb #df9e0e86
 def statistics_section(evidence: Evidence) -> Section:
     """The test in a table."""
     verdict, measures = evidence.verdict, evidence.measures
@@ -110,7 +114,9 @@ def statistics_section(evidence: Evidence) -> Section:
         "Unfairness added from least to most encoding (95% interval)": interval(
             verdict.effect, verdict.effect_interval, ".3f"
         ),
-        f"Models kept (validation AUC at least {measures.min_auc:.2f})": f"{measures.models.kept.sum()} of {len(measures.models)}",
+        (
+            f"Models kept (validation AUC at least {measures.min_auc:.2f})"
+        ): f"{measures.models.kept.sum()} of {len(measures.models)}",
     }
     return Section("The test in numbers", [pd.DataFrame(rows.items(), columns=["", "Result"])])
 
@@ -129,16 +135,21 @@ def data_section(evidence: Evidence) -> Section:
     )
     return Section("The data", [table, [taken, *subject.notes, *caution]])
 
-# %% ../../nbs/report/audit_text.ipynb #d5117c80
+# %% ../../nbs/report/audit_text.ipynb #b6e2363e
 def limits_section(evidence: Evidence) -> Section:
     """What the audit cannot show."""
     name = evidence.cases.attribute.name
     limits = [
-        f"The disease may truly be caused or changed by {name}. Then using it is medicine, not cheating, and removing it "
+        f"The disease may truly be caused or changed by {name}. Then using it is medicine, not cheating, and "
+        "removing it "
         "can harm patients. That is a clinical judgement, which this test cannot make.",
-        "A model can be unfair with no shortcut: the disease may look different between groups, or the quality of labels "
+        "A model can be unfair with no shortcut: the disease may look different between groups, or the quality of "
+        "labels "
         "and images, or what is missing, may differ.",
-        f"The verdict is about small models trained on {evidence.subject.features}. A model trained end to end may differ.",
+        (
+            f"The verdict is about small models trained on {evidence.subject.features}. A model trained end to end "
+            "may differ."
+        ),
         "No evidence is not proof of absence. A small cohort or a rare disease can hide a real shortcut.",
         RESEARCH_USE,
     ]

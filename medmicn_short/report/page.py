@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Block', 'Plot', 'Section', 'save_page']
 
-# %% ../../nbs/report/page.ipynb #3ec78997
+# %% ../../nbs/report/page.ipynb #555e1a59
 import base64
 import html
 import io
@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import matplotlib as mpl
 import pandas as pd
@@ -63,8 +63,8 @@ class Plot:
     def png(self) -> str:
         return base64.b64encode(self.render("png")).decode()
 
-# %% ../../nbs/report/page.ipynb #d00a71c3
-Block = str | list[str] | pd.DataFrame | Plot
+# %% ../../nbs/report/page.ipynb #84a2a35d
+Block: TypeAlias = str | list[str] | pd.DataFrame | Plot
 
 
 def _forms(block: Block) -> tuple[str, str]:

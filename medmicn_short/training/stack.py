@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Recipe', 'train_stack']
 
-# %% ../../nbs/training/stack.ipynb #e078a90a
+# %% ../../nbs/training/stack.ipynb #3aa3586f
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +20,7 @@ from ..core.device import fast_dtype
 from ..data.attribute import Attribute
 from ..model.stack import Stack
 
-# %% ../../nbs/training/stack.ipynb #011fab2f
+# %% ../../nbs/training/stack.ipynb #8a51eb7c
 @dataclass(frozen=True)
 class Recipe:
     """The size of each model in a sweep, and how it is trained."""
@@ -30,8 +31,9 @@ class Recipe:
     steps: int = 400
     batch_size: int = 128
     learning_rate: float = 3e-3
-    attribute_speed: float = 3.0
-    weight_decay: float = 1.0
+    attribute_speed: float = 6.0
+    attribute_weight: float = 3.0
+    weight_decay: float = 0.01
     mixed_precision: bool = True  # only where it needs no loss scaling, which would tie the models together
 
 # %% ../../nbs/training/stack.ipynb #cc23b031
@@ -47,7 +49,7 @@ def _attribute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
     per_image = (outputs - targets).square() if outputs.shape[2] == 1 else -targets * outputs.log_softmax(2)
     return per_image.sum(2).mean(2)
 
-# %% ../../nbs/training/stack.ipynb #6dea08c4
+# %% ../../nbs/training/stack.ipynb #2ce341be
 def train_stack(
     x: Tensor,
     positive: Tensor,
@@ -64,7 +66,7 @@ def train_stack(
     weight = torch.tensor(clinical_weight or [1.0] * len(scales), device=x.device)
     stack = Stack(x.shape[1], targets.shape[1], torch.tensor(scales).float(), generators, recipe.hidden, recipe.width)
     stack.to(x.device)
-    groups = [
+    groups: list[dict[str, Any]] = [
         {"params": [*stack.encoder.parameters(), *stack.clinical_head.parameters()]},
         {"params": stack.attribute_head.parameters(), "lr": recipe.learning_rate * recipe.attribute_speed},
     ]
@@ -79,7 +81,7 @@ def train_stack(
             outputs = stack(x[rows].add_(noise.to(x.device), alpha=recipe.noise).mT[:, None])
         logits, guesses = (output.float() for output in outputs)
         clinical = F.binary_cross_entropy_with_logits(logits, labels[rows][:, None].expand_as(logits), reduction="none")
-        loss = weight * clinical.mean(2) + _attribute_loss(guesses, targets[rows].mT[:, None])
+        loss = weight * clinical.mean(2) + recipe.attribute_weight * _attribute_loss(guesses, targets[rows].mT[:, None])
         optimiser.zero_grad()
         loss.sum().backward()
         optimiser.step()

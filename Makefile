@@ -1,0 +1,34 @@
+# Every target sets up .venv first, so each works on a fresh machine with Python 3.11 or later.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+READY := .venv/.installed
+export PATH := $(BIN):$(PATH)
+
+.PHONY: report test lint export
+
+report: $(READY)
+	$(BIN)/papermill nbs/short_sweep.ipynb out.ipynb -p task effusion $(ARGS)
+
+# Notebooks run side by side, a thread each: more threads than cores slows torch down.
+test: lint
+	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(BIN)/nbdev_test
+	$(BIN)/pytest -q
+
+# The last line exports a copy of the notebooks, and fails if the package differs from it.
+lint: $(READY)
+	$(BIN)/ruff check nbs tests
+	$(BIN)/ruff format --check nbs tests
+	$(BIN)/mypy
+	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
+		&& (cd "$$copy" && $(BIN)/nbdev-export) \
+		&& diff -r -x __pycache__ -x py.typed -x concept_sets "$$copy/medmicn_short" medmicn_short
+
+export: $(READY)
+	$(BIN)/ruff format nbs tests
+	$(BIN)/nbdev-clean --clear-all
+	$(BIN)/nbdev-export
+
+$(READY): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -e ".[dev]"
+	touch $@
