@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #0b3cf0b9
+# %% ../nbs/api/package.ipynb #f791685d
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -13,17 +13,27 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from medmicn_short.api.audit import Audit as Audit
     from medmicn_short.api.audit import audit_cohort as audit_cohort
+    from medmicn_short.api.classifier import Classifier as Classifier
+    from medmicn_short.api.classifier import load_model as load_model
     from medmicn_short.api.embeddings import shortcut_test as shortcut_test
+    from medmicn_short.api.evaluate import evaluate_classifier as evaluate_classifier
+    from medmicn_short.api.train import train_classifier as train_classifier
     from medmicn_short.core.errors import InputError as InputError
     from medmicn_short.data.cohort import Cohort as Cohort
+    from medmicn_short.data.concept_labels import with_concept_labels as with_concept_labels
     from medmicn_short.data.datasets import load_cohort as load_cohort
     from medmicn_short.data.images import read_image as read_image
 
-# %% ../nbs/api/package.ipynb #995e6bf8
+# %% ../nbs/api/package.ipynb #949dff7d
 _HOMES = {
     "Audit": "api.audit",
     "audit_cohort": "api.audit",
     "shortcut_test": "api.embeddings",
+    "Classifier": "api.classifier",
+    "load_model": "api.classifier",
+    "train_classifier": "api.train",
+    "evaluate_classifier": "api.evaluate",
+    "with_concept_labels": "data.concept_labels",
     "InputError": "core.errors",
     "Cohort": "data.cohort",
     "load_cohort": "data.datasets",

@@ -5,21 +5,18 @@
 # %% auto #0
 __all__ = ['Audit', 'with_known', 'cases_of', 'subject_of', 'baseline_predictions', 'audit_cohort']
 
-# %% ../../nbs/api/audit.ipynb #28fc87a6
+# %% ../../nbs/api/audit.ipynb #cf50fdff
 import time
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from IPython.display import display
 from scipy.special import expit
 
 from ..core.device import pick_device
 from ..core.errors import InputError, choose, listing
-from ..core.files import write_csv, write_json
 from ..data.attribute import make_attribute
 from ..data.cohort import Cohort, class_titles
 from ..data.resample import subsample
@@ -27,16 +24,16 @@ from ..model.backbone import Backbone, describe_backbone
 from ..report.audit_figures import figure_sections
 from ..report.audit_summary import audit_summary
 from ..report.audit_text import answer_section, data_section, limits_section, statistics_section
-from ..report.page import Section, save_page
+from ..report.page import Report, Section
 from ..report.provenance import provenance, provenance_section
 from ..short.cases import Cases
 from ..short.evidence import Evidence, Subject, gather_evidence
 from ..short.sweep import check_sweep
 from ..training.features import extract_features
 
-# %% ../../nbs/api/audit.ipynb #8843be27
+# %% ../../nbs/api/audit.ipynb #6ba28c2d
 @dataclass(frozen=True, eq=False, repr=False)
-class Audit:
+class Audit(Report):
     """The result of a shortcut test."""
 
     evidence: Evidence
@@ -64,25 +61,11 @@ class Audit:
             provenance_section(self.provenance),
         ]
 
-    def show(self) -> None:
-        """Display the whole report."""
-        display(*self.sections)
+    @property
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {"models": self.models, "predictions": self.predictions}
 
-    def save(self, folder: str | Path) -> None:
-        """Write the tables, the summary, the figures and `report.html`."""
-        folder = Path(folder).expanduser()
-        write_csv(folder / "models.csv", self.models)
-        write_csv(folder / "predictions.csv", self.predictions)
-        write_json(folder / "summary.json", self.summary)
-        save_page(folder, self.sections[0].title, self.sections)
-
-    def __repr__(self) -> str:
-        return str(self.sections[0])
-
-    def _repr_html_(self) -> str:
-        return self.sections[0].to_html()
-
-# %% ../../nbs/api/audit.ipynb #6e0d53d9
+# %% ../../nbs/api/audit.ipynb #cca2500e
 def with_known(cohort: Cohort, attribute: str) -> Cohort:
     """The rows of a two-class cohort whose `attribute` is known."""
     if len(cohort.classes) != 2:
@@ -109,10 +92,9 @@ def subject_of(cohort: Cohort, features: str) -> Subject:
 def baseline_predictions(cohort: Cohort, evidence: Evidence) -> pd.DataFrame:
     """The baseline's call and probability for each image."""
     predicted = np.array(cohort.classes)[evidence.baseline.calls.astype(int)]
-    rows = cohort.table[["image", "patient", "split", "label"]]
-    return rows.assign(image=cohort.names(), predicted=predicted, score=expit(evidence.baseline.scores))
+    return cohort.listed().assign(predicted=predicted, score=expit(evidence.baseline.scores))
 
-# %% ../../nbs/api/audit.ipynb #ff1821a4
+# %% ../../nbs/api/audit.ipynb #10090dbd
 def audit_cohort(
     cohort: Cohort,
     attribute: str = "age",
@@ -131,7 +113,8 @@ def audit_cohort(
 ) -> Audit:
     """Test whether models of `cohort` use `attribute` as a shortcut."""
     arguments = {key: value for key, value in locals().items() if key != "cohort"}
-    started, where, spec = time.perf_counter(), pick_device(device), describe_backbone(backbone, image_size, stage)
+    started, where = time.perf_counter(), pick_device(device)
+    spec = describe_backbone(backbone, image_size, stage, cohort.crop)
     attribute = choose("attribute", attribute, cohort.attributes)
     cohort = with_known(cohort, attribute)
     cases = cases_of(cohort, attribute, attribute_kind)

@@ -30,7 +30,7 @@ def class_titles(task: str, classes: Sequence[str]) -> list[str]:
     name = "the condition" if task == "label" else task.replace("_", " ")
     return ["normal", "an abnormality"] if name == "abnormal" else [f"no {name.removeprefix('the ')}", name]
 
-# %% ../../nbs/data/cohort.ipynb #38764270
+# %% ../../nbs/data/cohort.ipynb #faeecbf7
 @dataclass(frozen=True, eq=False, repr=False)
 class Cohort:
     """Labelled images. `table` has the columns image, label, patient, split, then attributes and concepts."""
@@ -45,7 +45,9 @@ class Cohort:
     notes: tuple[str, ...] = ()
     written: Mapping[str, str] = field(default_factory=dict)  # absolute path -> the name in the user's table
     automatic_concepts: bool = False  # whether a model, not a person, labelled the concepts
-    masks: Callable[[str], Mapping[str, np.ndarray]] | None = None  # image path -> where each concept or class is
+    masks: Callable[[str], Mapping[str, np.ndarray]] | None = None  # image path -> where a concept, or the task, is
+    crop: float = 1.0  # the central share of the width and height that matters
+    upright: bool = True  # whether the pictures have a way up
 
     @staticmethod
     def from_table(
@@ -98,6 +100,15 @@ class Cohort:
     def names(self) -> pd.Series:
         """Each row's image as the user wrote it."""
         return self.table.image.map(lambda path: self.written.get(path, path))
+
+    def listed(self) -> pd.DataFrame:
+        """The columns that open every table of predictions."""
+        return self.table[["image", "patient", "split", "label"]].assign(image=self.names())
+
+    def outline(self) -> dict[str, Any]:
+        """What a summary says about its cohort."""
+        size = {"images": len(self), "patients": self.table.patient.nunique()}
+        return {"name": self.name, "task": self.task, "synthetic": self.synthetic, **size, "notes": self.notes}
 
     def fingerprint(self) -> str:
         """A hash of the images' bytes and of all that the table says about them."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DATA_SETS', 'DataSet', 'load_cohort']
 
-# %% ../../nbs/data/datasets.ipynb #86a78a7b
+# %% ../../nbs/data/datasets.ipynb #3071b534
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,11 +14,15 @@ from typing import Any
 
 from ..core.errors import InputError, choose
 from ..core.settings import folder_setting
+from .chest_xray import load_chest_xray
 from .cohort import Cohort
+from .covid_ct import load_covid_ct
 from .nih import load_nih
 from .phantom import load_phantom
+from .skin import load_ddi, load_fitzpatrick17k
+from .wbcatt import load_wbcatt
 
-# %% ../../nbs/data/datasets.ipynb #9ce3b5fe
+# %% ../../nbs/data/datasets.ipynb #ada25b3f
 @dataclass(frozen=True)
 class DataSet:
     """A loader, and what can be known of its cohorts without running it."""
@@ -30,6 +34,11 @@ class DataSet:
 DATA_SETS = {
     "phantom": DataSet(load_phantom, ("age", "sex")),
     "nih": DataSet(load_nih, ("age", "sex", "view")),
+    "covid_ct": DataSet(load_covid_ct),
+    "chest_xray": DataSet(load_chest_xray),
+    "ddi": DataSet(load_ddi, ("skin_tone",)),
+    "fitzpatrick17k": DataSet(load_fitzpatrick17k, ("skin_tone",)),
+    "wbcatt": DataSet(load_wbcatt),
 }
 
 

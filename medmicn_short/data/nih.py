@@ -5,14 +5,19 @@
 # %% auto #0
 __all__ = ['FINDINGS', 'TASKS', 'load_nih']
 
-# %% ../../nbs/data/nih.ipynb #ee6d8e90
+# %% ../../nbs/data/nih.ipynb #2e32a613
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, choose, fold
 from .cohort import Cohort, Roles, build_cohort
-from .locate import find_file, index_images, name_key
+from .locate import find_file, images_at_hand, index_images, name_key
+from .splits import assign_splits
 from .table import find_column, read_table
 from .values import bad_cells
 
@@ -38,7 +43,28 @@ def _official_split(root: Path, keys: pd.Series) -> pd.Series:
     files = {split: find_file(root, name, "nih") for split, name in lists.items()}
     return keys.map({name_key(name): split for split, file in files.items() for name in file.read_text().split()})
 
-# %% ../../nbs/data/nih.ipynb #5c07005f
+# %% ../../nbs/data/nih.ipynb #693cfeb5
+_BOXES = "BBox_List_2017.csv"
+
+
+def _box_masks(source: Path) -> tuple[set[str], Callable[[str], dict[str, np.ndarray]]]:
+    """The keys of the images with boxes, and a function from an image's path to its masks."""
+    columns = ["Image Index", "Finding Label", "Bbox [x", "y", "w", "h]"]  # one heading, cut at its commas
+    boxes = defaultdict(list)
+    for image, finding, *box in read_table(source, columns)[columns].itertuples(index=False):
+        boxes[name_key(image)].append((fold(finding).replace("infiltrate", "infiltration"), *map(float, box)))
+
+    def masks(path: str) -> dict[str, np.ndarray]:
+        found: dict[str, np.ndarray] = {}
+        centres = np.arange(2, 1024, 4)
+        for finding, x, y, width, height in boxes.get(name_key(Path(path).name), []):
+            inside = np.outer((y <= centres) & (centres <= y + height), (x <= centres) & (centres <= x + width))
+            found[finding] = inside | found.get(finding, False)
+        return found
+
+    return set(boxes), masks
+
+# %% ../../nbs/data/nih.ipynb #da89ff93
 def _metadata(root: Path) -> Path:
     for pattern in ("Data_Entry_2017*.csv", "sample_labels.csv", "*labels*.csv"):
         if any(root.glob(pattern)) or any(root.glob(f"*/{pattern}")):
@@ -46,23 +72,33 @@ def _metadata(root: Path) -> Path:
     return find_file(root, "Data_Entry_2017*.csv", "nih")
 
 
-def load_nih(root: Path, task: str | None = None, seed: int = 0, official_split: bool = False) -> Cohort:
-    """The NIH images under `root`, with the attributes age, sex and view."""
+def load_nih(
+    root: Path, task: str | None = None, seed: int = 0, official_split: bool = False, boxes: str | Path | None = None
+) -> Cohort:
+    """The NIH images under `root`, with the attributes age, sex and view.
+
+    `boxes` is a folder with the box list and perhaps more images. Patients with a box are then all tested.
+    """
     task, source = choose("NIH task", task or "effusion", TASKS), _metadata(root)
     table = read_table(source, ["Image Index", "Finding Labels", "Patient ID", "Patient Age", "View Position"])
     if not (sex := find_column(table, "Patient Sex", "Patient Gender")):
         raise InputError(f"{source} has no column 'Patient Sex' or 'Patient Gender'. Use the publisher's table.")
-    keys = table["Image Index"].map(name_key)
-    paths = keys.map(index_images(root)).dropna()
-    if paths.empty:
-        raise InputError(f"None of the images that {source.name} lists is under {root}. Unpack an archive there.")
-    absent = len(table) - len(paths)
+    box_folder = Path(boxes).expanduser().resolve() if boxes else root
+    boxed, masks = (
+        _box_masks(find_file(box_folder, _BOXES, "nih")) if boxes or (root / _BOXES).exists() else (set(), None)
+    )
+    index = (index_images(box_folder) if boxes else {}) | index_images(root)
+    paths, notes = images_at_hand(table["Image Index"], index, source.name, root)
     names = {"Image Index": "image", "Patient ID": "patient", "Patient Age": "age", sex: "sex", "View Position": "view"}
     cells = table.loc[paths.index].rename(columns=names)
     cells = cells[list(names.values())].join(_findings(cells["Finding Labels"]))
+    keys = cells.image.map(name_key)
     if official_split:
-        cells["split"] = _official_split(root, keys[paths.index]).fillna("")
+        cells["split"] = _official_split(root, keys).fillna("")
+    elif boxes:
+        tested = cells.patient.isin(cells.patient[keys.isin(boxed)])
+        cells["split"] = assign_splits(cells.patient, cells[task], seed=seed).mask(tested, "test")
+        notes.append(f"The {cells.patient[tested].nunique():,} patients with a box were all put in the test split.")
     others = [finding for finding in FINDINGS if finding != task]
-    roles = Roles("image", task, "patient", "split" if official_split else None, ("age", "sex", "view"), others)
-    notes = [f"{absent:,} of the {len(table):,} images in {source.name} are not in the folder."] if absent else []
-    return build_cohort("nih", cells, paths, roles, seed=seed, notes=notes)
+    roles = Roles("image", task, "patient", find_column(cells, "split"), ("age", "sex", "view"), others)
+    return replace(build_cohort("nih", cells, paths, roles, seed=seed, notes=notes), masks=masks)

@@ -72,7 +72,7 @@ def _findings(
     labels = {"effusion": effusion, "atelectasis": atelectasis, "abnormal": effusion | atelectasis | mass | failure}
     return pd.DataFrame(labels | dict(zip(CONCEPTS, present, strict=True))).astype(int)
 
-# %% ../../nbs/data/phantom.ipynb #7af7b886
+# %% ../../nbs/data/phantom.ipynb #587a5be0
 def _write_images(chests: list[Chest], key: str) -> list[str]:
     probe, _ = draw_chest(Chest(60, True, dict.fromkeys(CONCEPTS, 0.8), 0, 0))
     folder = cache_folder() / "phantom" / digest(key, probe)
@@ -104,7 +104,9 @@ def load_phantom(
     by_path = dict(zip(paths, chests, strict=True))
 
     def masks(path: str) -> Mapping[str, np.ndarray]:
-        return draw_chest(by_path[path])[1]
+        drawn = draw_chest(by_path[path])[1]
+        signs = [drawn[concept] for line in RULES[task] if set(line) <= set(drawn) for concept in line]
+        return drawn | ({task: np.any(signs, 0)} if signs else {})
 
     cells = truth.astype(str).assign(image=[Path(path).name for path in paths])
     cohort = build_cohort(

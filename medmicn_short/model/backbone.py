@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MAX_IMAGE_SIZE', 'GRID_CELLS', 'BackboneSpec', 'describe_backbone', 'Backbone', 'pool_grid']
 
-# %% ../../nbs/model/backbone.ipynb #023ff1e8
+# %% ../../nbs/model/backbone.ipynb #6550b840
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,7 @@ class BackboneSpec:
         """The side at which whole images are read."""
         return self.image_size + 2 * self.margin
 
-# %% ../../nbs/model/backbone.ipynb #312a3789
+# %% ../../nbs/model/backbone.ipynb #36d3cb34
 MAX_IMAGE_SIZE = 1024
 
 
@@ -67,7 +68,9 @@ def describe_backbone(
     if stage != -1 and not 0 < stage < len(strides):
         raise InputError(f"{name} has the stages 1 to {len(strides) - 1}, not {stage}.")
     patch = strides[-1] if config.get("fixed_input_size") else 1
-    size = image_size or 128 // patch * patch
+    if not 0.25 <= crop <= 1:
+        raise InputError(f"crop must be from 0.25 to 1, not {crop}.")
+    size = 32 * math.ceil(4 * crop) // patch * patch if image_size is None else image_size
     if size % patch or not 32 <= size <= MAX_IMAGE_SIZE:
         rule = f"a multiple of {patch} " * (patch > 1)
         raise InputError(f"For {name}, image_size must be {rule}from 32 to {MAX_IMAGE_SIZE}, not {size}.")

@@ -88,7 +88,7 @@ def _rates(evidence: Evidence, figure: Figure) -> None:
         ax.set_ylim(bottom=0)
         ax.yaxis.set_major_formatter(PercentFormatter(1))
 
-# %% ../../nbs/report/audit_figures.ipynb #635111c4
+# %% ../../nbs/report/audit_figures.ipynb #2c0782d4
 def _dots(ax: Axes, models: pd.DataFrame, x: str, y: str, colour: str | None = None) -> None:
     kept, weak, baseline = models[models.kept], models[~models.kept], models[models.scale == 0]
     shade = {"c": kept[colour], "cmap": "viridis_r"} if colour else {"color": BLUE, "alpha": 0.6}
@@ -103,15 +103,15 @@ def _encoding(evidence: Evidence, figure: Figure) -> None:
     _dots(ax, measures.models, "scale", "encoding_error")
     ax.axhline(measures.upper, color=GREY, linestyle="--", label="upper bound (UEB): knows nothing")
     ax.axhline(measures.lower, color=GREY, linestyle=":", label="lower bound (LEB): learnt only the attribute")
-    ax.set_xscale("symlog", linthresh=0.01, linscale=0.4)
-    ticks = [-1, -0.1, -0.01, 0, 0.01, 0.1, 1]
+    ax.set_xscale("symlog", linthresh=0.001, linscale=0.5)
+    ticks = [-1, -0.1, -0.01, 0, 0.001, 0.01, 0.1, 1]
     ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     ax.set(
         xlabel="← removes the attribute      Gradient scale      adds it →",
         ylabel=_labels(evidence.cases.attribute)[1],
         xlim=(-1.5, 1.5),
     )
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside upper center", ncols=2)
 
 
 def _trend(evidence: Evidence, figure: Figure) -> None:

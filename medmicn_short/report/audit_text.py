@@ -107,7 +107,7 @@ def statistics_section(evidence: Evidence) -> Section:
     rows = {
         "Verdict": verdict.verdict,
         "Calibrated test: the larger of the next two": p_text(verdict.p_value),
-        "Unfairness rises with encoding (bootstrap over patients and seeds)": p_text(verdict.p_trend),
+        "Unfairness rises with encoding (one-sided; bootstrap over patients and seeds)": p_text(verdict.p_trend),
         "The attribute is linked to the label in training patients": p_text(verdict.p_association),
         "Published test (Spearman over models; too ready to find a shortcut)": p_text(verdict.p_published),
         "ρ of encoding error against unfairness (95% interval)": interval(verdict.rho, verdict.rho_interval, ".2f"),

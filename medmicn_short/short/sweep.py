@@ -20,13 +20,13 @@ from .cases import Cases
 from .encoding import linear_probe
 from ..training.stack import Recipe, train_stack
 
-# %% ../../nbs/short/sweep.ipynb #af8a23cf
+# %% ../../nbs/short/sweep.ipynb #e906be3b
 MAX_MODELS = 2500
 
 
 def gradient_scales(count: int) -> np.ndarray:
-    """`count` scales from −1 to 1, in order; the smallest beside 0 are ±0.01."""
-    below, above = (np.geomspace(1, 0.01, side) for side in (count // 2, (count - 1) // 2))
+    """`count` scales from −1 to 1, in order; those beside 0 are −0.01 and 0.001."""
+    below, above = np.geomspace(1, 0.01, count // 2), np.geomspace(1, 0.001, (count - 1) // 2)
     return np.r_[-below, 0, above[::-1]]
 
 # %% ../../nbs/short/sweep.ipynb #a9eb7468

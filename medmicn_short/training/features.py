@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['CACHE_VERSION', 'weights_digest', 'cached_rows', 'batch_size_for', 'extract_features']
 
-# %% ../../nbs/training/features.ipynb #d72b8c27
+# %% ../../nbs/training/features.ipynb #7c58bdb4
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
 
@@ -77,21 +78,22 @@ def cached_rows(
             bar.update(len(keys))
     return result
 
-# %% ../../nbs/training/features.ipynb #aa4bad93
+# %% ../../nbs/training/features.ipynb #6ce0a230
 def batch_size_for(device: torch.device, image_size: int) -> int:
     """How many images to pass through a frozen backbone at once."""
     return max(1, (256 if device.type == "cuda" else 16) * 128**2 // image_size**2)
 
 
 @torch.no_grad()
-def extract_features(paths: Sequence[str], backbone: Backbone) -> Tensor:
-    """`pool_grid` of each image as fp16, computed on the backbone's device and through the cache."""
+def extract_features(paths: Sequence[str], backbone: Backbone, precise: bool = False) -> Tensor:
+    """`pool_grid` of each image as fp16, through the cache; computed in mixed precision unless `precise`."""
     device = backbone.mean.device
     batch = batch_size_for(device, backbone.spec.read_size)
-    key = digest(CACHE_VERSION, asdict(backbone.spec), weights_digest(backbone), str(fast_dtype(device)))
+    dtype = torch.float32 if precise else fast_dtype(device)
+    key = digest(CACHE_VERSION, asdict(backbone.spec), weights_digest(backbone), str(dtype))
 
     def compute(names: list[str]) -> Tensor:
-        with mixed_precision(device):
+        with nullcontext() if precise else mixed_precision(device):
             parts = backbone.read(names).split(batch)
             return torch.cat([pool_grid(backbone.levels(backbone.window(part))) for part in parts])
 
