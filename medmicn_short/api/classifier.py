@@ -9,6 +9,7 @@ __all__ = ['Paths', 'Corrections', 'Explanation', 'Classifier', 'load_model']
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -30,7 +31,7 @@ from ..training.saving import Origin, load_network, save_network
 
 # %% ../../nbs/api/classifier.ipynb #ff3c4f37
 Paths = str | Path | Iterable[str | Path]
-Corrections = pd.DataFrame | pd.Series | Mapping[str, float] | None
+Corrections: TypeAlias = pd.DataFrame | pd.Series | Mapping[str, float] | None
 
 
 def _imposed(given: Corrections, count: int, network: Network) -> Tensor | None:

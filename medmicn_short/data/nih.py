@@ -50,14 +50,14 @@ _BOXES = "BBox_List_2017.csv"
 def _box_masks(source: Path) -> tuple[set[str], Callable[[str], dict[str, np.ndarray]]]:
     """The keys of the images with boxes, and a function from an image's path to its masks."""
     columns = ["Image Index", "Finding Label", "Bbox [x", "y", "w", "h]"]  # one heading, cut at its commas
-    boxes = defaultdict(list)
+    boxes: dict[str, list[tuple[str, list[float]]]] = defaultdict(list)
     for image, finding, *box in read_table(source, columns)[columns].itertuples(index=False):
-        boxes[name_key(image)].append((fold(finding).replace("infiltrate", "infiltration"), *map(float, box)))
+        boxes[name_key(image)].append((fold(finding).replace("infiltrate", "infiltration"), list(map(float, box))))
 
     def masks(path: str) -> dict[str, np.ndarray]:
         found: dict[str, np.ndarray] = {}
         centres = np.arange(2, 1024, 4)
-        for finding, x, y, width, height in boxes.get(name_key(Path(path).name), []):
+        for finding, (x, y, width, height) in boxes.get(name_key(Path(path).name), []):
             inside = np.outer((y <= centres) & (centres <= y + height), (x <= centres) & (centres <= x + width))
             found[finding] = inside | found.get(finding, False)
         return found

@@ -34,6 +34,6 @@ def performance(probabilities: np.ndarray, labels: np.ndarray, patient: np.ndarr
         "accuracy_interval": mean_interval(right, patient),
         "balanced_accuracy": pd.Series(right).groupby(labels).mean().mean(),
         "macro_f1": f1_score(labels, predicted, labels=present, average="macro", zero_division=0),
-        "auc": np.mean(aucs or [np.nan]),
+        "auc": np.mean(aucs) if aucs else np.nan,
         "confusion": confusion_matrix(labels, predicted, labels=range(probabilities.shape[1])),
     }

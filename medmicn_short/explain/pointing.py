@@ -44,7 +44,8 @@ def pointing_table(network: Network, cohort: Cohort) -> pd.DataFrame:
     """For the task and each concept with masks: the share of hits, its 95% interval, and the fixed point's share."""
     targets = {name: concept_target(index) for index, name in enumerate(network.design.concepts)}
     targets[cohort.task] = class_target(len(network.design.classes) - 1)
-    found, rows = defaultdict(list), []
+    found: dict[str, list[tuple[str, str, np.ndarray]]] = defaultdict(list)
+    rows = []
     for image in cohort.table[cohort.table.split == "test"].itertuples():
         for name, mask in (cohort.masks(image.image) if cohort.masks else {}).items():
             if (

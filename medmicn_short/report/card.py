@@ -50,7 +50,8 @@ def _scores(ax: Axes, card: Card) -> None:
 
 def _draw(card: Card, title: str, rows: int, figure: Figure) -> None:
     panels = [("The image", None), (f"Evidence for {title}", card.class_map), *card.literal_maps.items()]
-    top, *rest = np.ravel(figure.subfigures(2, 1, height_ratios=[1.1, rows]) if rows else [figure])
+    ratios = [1.1, rows] if rows else [1]
+    top, *rest = figure.subfigures(len(ratios), 1, squeeze=False, height_ratios=ratios).flat
     first = top.subplots(1, 2 + bool(len(card.concept_scores)))
     axes = [*first[:2], *(rest[0].subplots(rows, _ACROSS, squeeze=False).flat if rest else [])]
     for ax, (words, heat) in zip(axes, panels, strict=False):

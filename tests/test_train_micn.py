@@ -1,0 +1,75 @@
+"""Training a classifier as users do, and what they can do with the saved model."""
+
+import math
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import medmicn_short as ms
+
+
+def by_the_printed_rules(model, scores):
+    """What a reader of the report would work out by hand."""
+
+    def strength(rule, row):
+        words = [(part.startswith("NOT "), part.removeprefix("NOT ")) for part in rule.split(" AND ")]
+        return math.prod(1 - row[name] if negated else row[name] for negated, name in words)
+
+    rules = model.rules.groupby("class").rule.agg(list)
+    return [
+        max(model.tie_order, key=lambda name, row=row: sum(strength(rule, row) for rule in rules[name]))
+        for row in scores.to_dict("records")
+    ]
+
+
+def test_rulebook_on_wbcatt(run_report, shared, tmp_path):
+    data = shared / "data/wbcatt"
+    summary = run_report("train_micn", dataset="wbcatt", data_dir=data, head="rulebook", depth="head", epochs=6)
+    assert summary["test"]["accuracy"] > 0.93 and summary["alignment"]["follows_swap"] > 0.9
+    assert summary["explanations_drive_prediction"] and not summary["cohort"]["synthetic"]
+
+    model, written = ms.load_model(tmp_path / "out/model"), pd.read_csv(tmp_path / "out/predictions.csv")
+    paths = ms.load_cohort("wbcatt", data).table.image.sample(400, random_state=0)
+    scores = model.concept_scores(paths)
+    assert by_the_printed_rules(model, scores) == written.predicted[paths.index].tolist()
+    assert model.rules.rule.str.count(" AND ").max() < 5
+
+    # Random yes/no concepts make ties, and cases in which no rule holds.
+    coins = pd.DataFrame(np.random.default_rng(0).integers(2, size=scores.shape), columns=scores.columns)
+    probabilities = model.predict(paths, concepts=coins)
+    assert (probabilities.max(axis=1) < 0.21).any() and probabilities.max(axis=1).between(0.45, 0.5).any()
+    assert by_the_printed_rules(model, coins) == probabilities.idxmax(axis=1).tolist()
+
+
+def test_own_table_with_gaps_and_soft_labels(run_report, tmp_path):
+    table = ms.load_cohort("phantom", patients=150).table.rename(columns={"label": "Diagnosis"})
+    table["<b>=haze$"] = (0.1 + 0.8 * table["basal haze"]).mask(table.index % 3 == 0)
+    table.to_csv(tmp_path / "labels.csv", sep=";", decimal=",", index=False)
+    settings = {"depth": "head", "image_size": 64, "epochs": 3}
+    summary = run_report("train_micn", table="labels.csv", task="diagnosis", concepts="<b>=haze$, nodule", **settings)
+
+    assert summary["model"]["concepts"] == ["<b>=haze$", "nodule"] and not summary["explanations_drive_prediction"]
+    page = (tmp_path / "out/report.html").read_text()
+    assert "do not drive the prediction" in page and "<b>" not in page
+    written = pd.read_csv(tmp_path / "out/predictions.csv", dtype=str)
+    assert list(written)[:5] == ["image", "patient", "split", "label", "predicted"]
+
+    program = "import sys, medmicn_short as ms; print(*ms.load_model('out/model').predict(sys.argv[1:]).idxmax(axis=1))"
+    bare = os.environ | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_HOME": str(tmp_path / "hub"),
+        "MEDMICN_CACHE": str(tmp_path / "new"),
+    }
+    printed = subprocess.check_output(
+        [sys.executable, "-c", program, *written.image], cwd=tmp_path, env=bare, text=True
+    )
+    assert printed.split() == written.predicted.tolist()
+
+
+def test_a_data_set_without_concepts_is_refused(shared):
+    with pytest.raises(ms.InputError, match="label_concepts"):
+        ms.train_classifier(ms.load_cohort("covid_ct", shared / "data/covid_ct"))
