@@ -17,7 +17,12 @@ if TYPE_CHECKING:
     from medmicn_short.api.classifier import load_model as load_model
     from medmicn_short.api.embeddings import shortcut_test as shortcut_test
     from medmicn_short.api.evaluate import evaluate_classifier as evaluate_classifier
+    from medmicn_short.api.label import label_concepts as label_concepts
     from medmicn_short.api.train import train_classifier as train_classifier
+    from medmicn_short.concepts.examples import draw_examples as draw_examples
+    from medmicn_short.concepts.generate import generate_concepts as generate_concepts
+    from medmicn_short.concepts.sets import ConceptSet as ConceptSet
+    from medmicn_short.concepts.sets import load_concept_set as load_concept_set
     from medmicn_short.core.errors import InputError as InputError
     from medmicn_short.data.cohort import Cohort as Cohort
     from medmicn_short.data.concept_labels import with_concept_labels as with_concept_labels
@@ -33,6 +38,11 @@ _HOMES = {
     "load_model": "api.classifier",
     "train_classifier": "api.train",
     "evaluate_classifier": "api.evaluate",
+    "label_concepts": "api.label",
+    "ConceptSet": "concepts.sets",
+    "load_concept_set": "concepts.sets",
+    "generate_concepts": "concepts.generate",
+    "draw_examples": "concepts.examples",
     "with_concept_labels": "data.concept_labels",
     "InputError": "core.errors",
     "Cohort": "data.cohort",

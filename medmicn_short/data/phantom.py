@@ -60,7 +60,7 @@ def _findings(
 
     def disease(log_odds: float) -> tuple[np.ndarray, np.ndarray]:
         ill = chance(expit(log_odds + risk + rng.normal(0, 0.7, count)[people.patient]))
-        return ill, chance(np.where(ill, 0.92, 0.02))
+        return ill, chance(np.where(ill, 0.87, 0.04))
 
     (effusion, wet), (atelectasis, collapsed), (mass, nodule), (failure, heart) = map(disease, (-1.4, -1.7, -3, -3))
     blunted, band = wet & chance(0.7), collapsed & chance(0.7)

@@ -1,0 +1,152 @@
+"""Asking a language model: a mock that misbehaves, and a real server. Both listen on 127.0.0.1."""
+
+import json
+import socket
+import subprocess
+import sys
+import threading
+import time
+import traceback
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import pytest
+
+import medmicn_short as ms
+from medmicn_short.concepts import generate
+
+KEY = "sk-made-up-for-this-test"
+
+
+def says(content, **more):
+    return 200, {"choices": [{"finish_reason": "stop", "message": {"role": "assistant", "content": content, **more}}]}
+
+
+GOOD = says(json.dumps({"findings": ["basal haze", "nodule"]}))
+BUSY = 429, {"error": {"message": "Rate limit reached"}}
+
+
+class Mock(BaseHTTPRequestHandler):
+    """Gives the server's `replies` in turn, and then the last one for ever."""
+
+    def do_POST(self):
+        requests, replies = self.server.requests, self.server.replies
+        requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.authorization = self.headers["Authorization"]
+        status, body = replies[min(len(requests), len(replies)) - 1]
+        if status is None:  # says nothing until the client hangs up
+            self.rfile.read()
+            return
+        self.send_response(status)
+        self.send_header("Content-Type", "text/html" if isinstance(body, str) else "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+
+@pytest.fixture
+def mock():
+    with HTTPServer(("127.0.0.1", 0), Mock) as server:
+        server.requests, server.replies, server.url = [], [GOOD], f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_rate_limit_is_waited_out_and_replies_are_cached(mock):
+    mock.replies = [BUSY, BUSY, GOOD, says('```json\n{"findings": ["clear lungs"]}\n```')]
+    concepts = ms.generate_concepts(["ill", "well"], "mock", mock.url)
+    assert concepts.findings == {"ill": ["basal haze", "nodule"], "well": ["clear lungs"]}
+    assert "Model-written by mock" in concepts.origin and mock.authorization == f"Bearer {KEY}"
+    assert mock.requests[0]["response_format"]["json_schema"]["strict"]
+    assert ms.generate_concepts(["ill", "well"], "mock", mock.url) == concepts and len(mock.requests) == 4
+
+
+@pytest.mark.parametrize(
+    ("reply", "message"),
+    [
+        (BUSY, "429.*try later"),
+        ((401, {"error": {"message": f"Incorrect API key: {KEY}"}}), "Incorrect API key"),
+        (says(None, refusal="I cannot help with that."), "is a refusal: I cannot"),
+        (says(""), "is empty"),
+        (says('{"findings": []}'), "is empty"),
+        (says('{"findings": ["haze", "nod'), "not the JSON"),
+        (says('{"findings": "haze"}'), "not the JSON"),
+        (says("Sorry, I am no doctor."), "not the JSON.*no doctor"),
+        ((200, {"choices": []}), "not a chat completion"),
+        ((200, "<html>Sign in</html>"), "not a chat completion"),
+    ],
+)
+def test_a_bad_reply_is_named_and_loses_no_good_one(mock, reply, message):
+    mock.replies = [GOOD, reply]
+    with pytest.raises(ms.InputError, match=message) as refusal:
+        ms.generate_concepts(["ill", "well"], "mock", mock.url)
+    assert KEY not in "".join(traceback.format_exception(refusal.value))
+
+    mock.requests, mock.replies = [], [GOOD]
+    ms.generate_concepts(["ill", "well"], "mock", mock.url)
+    assert len(mock.requests) == 1
+
+
+def test_a_silent_server_times_out(mock, monkeypatch):
+    mock.replies = [(None, None)]
+    monkeypatch.setattr(generate, "TIMEOUT", 0.2)
+    monkeypatch.setattr(generate, "RETRIES", 0)
+    with pytest.raises(ms.InputError, match="timed out"):
+        ms.generate_concepts(["ill"], "mock", mock.url)
+
+
+def test_images_go_only_when_asked_for_and_the_key_goes_in_no_file(mock, run_report, tmp_path):
+    settings = {"llm": "mock", "llm_url": mock.url, "patients": 60, "n_examples": 5, "image_size": 32}
+    ms.generate_concepts(["ill"], "mock", mock.url)
+    summary = run_report("label_concepts", llm_images=2, **settings)
+    assert [json.dumps(request).count("data:image/png") for request in mock.requests] == [0, 2, 2]
+    assert [row["concept"] for row in summary["concepts"]] == ["basal haze", "nodule"]
+    assert "example images" in ms.load_concept_set(tmp_path / "out/concept_set.json").origin
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]
+
+
+@pytest.fixture
+def real_server(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    model, log = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "server.log"
+    options = [
+        "--host",
+        "127.0.0.1",
+        "--port",
+        str(port),
+        "--device",
+        "cpu",
+        "--dtype",
+        "float32",
+        "--default-seed",
+        "0",
+    ]
+    command = [Path(sys.executable).with_name("transformers"), "serve", model, *options]
+    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
+        try:
+            for _ in range(600):
+                assert server.poll() is None, log.read_text()
+                with socket.socket() as probe:
+                    if probe.connect_ex(("127.0.0.1", port)) == 0:
+                        break
+                time.sleep(0.5)
+            yield model, f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()
+
+
+def test_a_real_server(real_server, monkeypatch):
+    """A test of the protocol. The concepts of so small a model are of no use."""
+    monkeypatch.delenv("OPENAI_API_KEY")
+    concepts = ms.generate_concepts(["pneumonia", "normal"], *real_server, modality="chest X-ray")
+    print(concepts)
+    assert list(concepts.findings) == ["pneumonia", "normal"] and all(concepts.findings.values())

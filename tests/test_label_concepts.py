@@ -1,0 +1,57 @@
+"""From class labels to a trained concept model, by prompts and by examples."""
+
+import os
+
+import pandas as pd
+import pytest
+
+import medmicn_short as ms
+from medmicn_short.concepts.phantom_clip import train_phantom_clip
+
+
+def test_prompts_to_labels_to_a_classifier(run_report, tmp_path):
+    vlm, cohort = train_phantom_clip(tmp_path / "clip", steps=200), ms.load_cohort("phantom", patients=300)
+    extras = ["pleural effusion", "Nodules", "a shadow that " + "goes on and " * 5 + "on"]
+    (tmp_path / "set.txt").write_text("\n".join([*cohort.concepts, *extras]))
+    summary = run_report("label_concepts", patients=300, vlm=vlm, concept_set="set.txt")
+
+    concepts = pd.DataFrame(summary["concepts"]).set_index("concept")
+    assert concepts.auc.count() == 9 and concepts.auc.mean() > 0.9 and concepts.kept.sum() >= 7
+    assert [reason.split()[1] for reason in concepts.reason[extras]] == ["like", "near-duplicate", "than"]
+    scores, labels = (pd.read_csv(tmp_path / f"out/concept_{name}.csv") for name in ("scores", "labels"))
+    assert list(scores) == ["image", *concepts.index] and list(labels) == ["image", *concepts.index[concepts.kept]]
+    assert labels.image.tolist() == cohort.names().tolist()
+
+    settings = {"patients": 300, "head": "rulebook", "depth": "head", "image_size": 64, "epochs": 5}
+    trained = run_report("train_micn", concept_labels="out/concept_labels.csv", **settings)
+    assert trained["model"]["automatic_concepts"] and trained["test"]["auc"] > 0.7
+    assert "labels are automatic" in (tmp_path / "out/report.html").read_text()
+    assert "automatic" in repr(ms.load_model(tmp_path / "out/model").explain(cohort.table.image[0]))
+
+
+def test_a_model_that_knows_nothing_is_caught(tmp_path):
+    vlm = train_phantom_clip(tmp_path, steps=0)
+    labelling = ms.label_concepts(ms.load_cohort("phantom", patients=300), vlm=vlm, negated="chest X-ray without {}")
+    assert labelling.concepts.flagged.sum() >= 7 and not labelling.concepts.query("flagged").kept.any()
+
+
+def test_examples_from_another_cohort():
+    marks = ms.draw_examples(ms.load_cohort("phantom", seed=1, patients=200), 25).query("concept == 'basal haze'")
+    labelling = ms.label_concepts(ms.load_cohort("phantom", patients=200), examples=marks, image_size=64)
+    assert "50 of them from outside" in labelling.summary["method"]
+    assert labelling.concepts.auc[0] > 0.8 and labelling.concepts.f1[0] > 0.5
+
+
+def test_examples_on_real_cells(shared):
+    cohort = ms.load_cohort("wbcatt", shared / "data/wbcatt")
+    cohort = cohort.keep(cohort.table.index % 8 == 0, "")
+    marks = ms.draw_examples(cohort).query("concept.str.startswith('cell_')")
+    concepts = ms.label_concepts(cohort, examples=marks, image_size=96).concepts
+    assert concepts.kept.all() and concepts.within_class_auc.min() > 0.65
+
+
+@pytest.mark.skipif(not os.environ.get("MEDMICN_TEST_BIOMEDCLIP"), reason="opt-in: it downloads BiomedCLIP")
+def test_biomedclip(shared):
+    cohort = ms.load_cohort("chest_xray", shared / "data/chest_xray_pneumonia")
+    concepts = ms.label_concepts(cohort.keep(cohort.table.index % 20 == 0, "")).concepts.set_index("concept")
+    assert concepts.evidence["lobar consolidation"] > 0.6
