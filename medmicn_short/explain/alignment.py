@@ -50,7 +50,7 @@ def assess(network: Network, cohort: Cohort, f: Tensor) -> Assessment:
     (labels, concepts), output = targets(table, network), head.infer(f)
     scores, truth = (pd.DataFrame(values.cpu().numpy(), columns=names) for values in (output.concepts, concepts))
     per_concept = concept_table(scores, truth)
-    sample = network.backbone.read(table.image.sample(min(16, len(table)), random_state=0).tolist())
+    sample = network.backbone.read(table.image.sample(16, replace=len(table) < 16, random_state=0).tolist())
     alignment = {
         "concept_f1": per_concept.f1.mean(),
         "concept_auc": per_concept.auc.mean(),

@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 from scipy.stats import rankdata
 from torch import Tensor
+from torch.optim.swa_utils import update_bn
 
 from ..core.device import seeded
 from ..data.cohort import Cohort
@@ -76,6 +77,7 @@ def randomised_similarity(network: Network, squares: Tensor) -> float:
     with seeded(0), torch.no_grad():
         for weight in shuffled.parameters():
             weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view(weight.shape))
+        update_bn([network.backbone.window(squares)], shuffled.requires_grad_())
     shuffled.remember_typical(network.backbone.window(squares))
     shuffled.typical_image = network.typical_image
     target, seen = class_target(len(network.design.classes) - 1), slice(spec.margin, spec.margin + spec.image_size)

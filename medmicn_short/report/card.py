@@ -44,7 +44,7 @@ def _scores(ax: Axes, card: Card) -> None:
     ax.barh(range(len(order)), scores.iloc[order], color=np.where(named[order], ORANGE, BLUE))
     ax.set_yticks(range(len(order)), [textwrap.shorten(name, 40) for name in scores.index[order]], fontsize=8)
     ax.axvline(0.5, color=GREY, linestyle=":")
-    ax.set(xlim=(0, 1), xlabel="Concept score (orange: in the rule)")
+    ax.set(xlim=(0, 1), xlabel="Concept score\n(orange: in the rule)")
     ax.invert_yaxis()
 
 

@@ -66,5 +66,8 @@ def intervention_plot(curve: pd.DataFrame) -> Plot:
         ax.yaxis.set_major_formatter(PercentFormatter(1))
         ax.legend()
 
-    caption = "What a clinician gains by correcting concepts. A flat line means that corrections change nothing."
+    caption = (
+        "What a clinician gains by correcting concepts. A flat line means that corrections change nothing; a falling "
+        "one, that the model's scores tell the class better than the labels do."
+    )
     return Plot("interventions", caption, draw, (6, 3.2))
