@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 from ..data.images import read_image
 from .rules import literal_texts, rule_text
-from .saliency import class_target, concept_target, saliency_maps
+from .saliency import Target, saliency_maps
 from ..model.network import Network
 from ..training.inputs import image_vectors
 
@@ -62,9 +62,9 @@ def explain_image(network: Network, path: str | Path, imposed: Tensor | None = N
         concept_scores=pd.Series(output.concepts[0].tolist(), list(design.concepts), dtype=float),
         rule=rule_text(signs, design.concepts) or None,
         rule_holds=output.fired is not None and bool(output.fired[0, index]),
-        class_map=saliency_maps(network, square, class_target(index))[0],
+        class_map=saliency_maps(network, square, Target(index))[0],
         literal_maps={
-            words: saliency_maps(network, square, concept_target(concept, signs[concept]))[0]
+            words: saliency_maps(network, square, Target(concept, signs[concept]))[0]
             for concept, words in literal_texts(signs, design.concepts).items()
         },
     )

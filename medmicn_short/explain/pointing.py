@@ -20,7 +20,7 @@ from torch.optim.swa_utils import update_bn
 from ..core.device import seeded
 from ..data.cohort import Cohort
 from .performance import mean_interval
-from .saliency import class_target, concept_target, saliency_maps
+from .saliency import Target, saliency_maps
 from ..model.network import Network
 
 # %% ../../nbs/explain/pointing.ipynb #432f253a
@@ -43,8 +43,8 @@ _COLUMNS = ["finding", "kind", "images", "pointing", "low", "high", "fixed_point
 
 def pointing_table(network: Network, cohort: Cohort) -> pd.DataFrame:
     """For the task and each concept with masks: the share of hits, its 95% interval, and the fixed point's share."""
-    targets = {name: concept_target(index) for index, name in enumerate(network.design.concepts)}
-    targets[cohort.task] = class_target(len(network.design.classes) - 1)
+    targets = {name: Target(index, 1) for index, name in enumerate(network.design.concepts)}
+    targets[cohort.task] = Target(len(network.design.classes) - 1)
     found: dict[str, list[tuple[str, str, np.ndarray]]] = defaultdict(list)
     rows = []
     for image in cohort.table[cohort.table.split == "test"].itertuples():
@@ -80,6 +80,6 @@ def randomised_similarity(network: Network, squares: Tensor) -> float:
         update_bn([network.backbone.window(squares)], shuffled.requires_grad_())
     shuffled.remember_typical(network.backbone.window(squares))
     shuffled.typical_image = network.typical_image
-    target, seen = class_target(len(network.design.classes) - 1), slice(spec.margin, spec.margin + spec.image_size)
+    target, seen = Target(len(network.design.classes) - 1), slice(spec.margin, spec.margin + spec.image_size)
     before, after = (saliency_maps(one, squares, target)[:, seen, seen] for one in (network, shuffled))
     return map_similarity(before, after)
