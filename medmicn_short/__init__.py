@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from medmicn_short.data.cohort import Cohort as Cohort
     from medmicn_short.data.concept_labels import with_concept_labels as with_concept_labels
     from medmicn_short.data.datasets import load_cohort as load_cohort
+    from medmicn_short.data.external import with_test_table as with_test_table
     from medmicn_short.data.images import read_image as read_image
 
 # %% ../nbs/api/package.ipynb #949dff7d
@@ -43,6 +44,7 @@ _HOMES = {
     "load_concept_set": "concepts.sets",
     "generate_concepts": "concepts.generate",
     "draw_examples": "concepts.examples",
+    "with_test_table": "data.external",
     "with_concept_labels": "data.concept_labels",
     "InputError": "core.errors",
     "Cohort": "data.cohort",

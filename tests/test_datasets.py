@@ -32,8 +32,8 @@ def test_no_patient_with_a_box_is_trained_on(shared):
 
 
 def made_up_images(folder, names):
-    for shade, name in enumerate(names):
-        Image.new("RGB", (8, 8), (shade, 0, 0)).save(folder / name)
+    for extra, name in enumerate(names):
+        Image.new("RGB", (8, 8 + extra)).save(folder / name)
 
 
 @pytest.mark.parametrize("name", ["ddi_metadata.csv", "ddi_metadata_other_header.csv"])

@@ -6,6 +6,9 @@ import pandas as pd
 import pytest
 from papermill import PapermillExecutionError
 
+import medmicn_short as ms
+from medmicn_short.api.jobs import ShortSweep
+
 
 def test_phantom_is_the_default_and_is_called_synthetic(run_report, tmp_path):
     summary = run_report("short_sweep", task="effusion", patients=400, n_scales=9, n_seeds=2)
@@ -19,11 +22,26 @@ def test_phantom_is_the_default_and_is_called_synthetic(run_report, tmp_path):
     assert first["data"]["text/plain"][0].startswith("Synthetic data")
 
 
-def test_biased_nih_has_a_shortcut(run_report, shared):
-    summary = run_report("short_sweep", task="effusion", dataset="nih", data_dir=shared / "data/nih", resample="biased")
+def test_biased_nih_has_a_shortcut_that_can_be_mitigated(run_report, shared, tmp_path):
+    nih = {"task": "effusion", "dataset": "nih", "data_dir": shared / "data/nih"}
+    summary = run_report("short_sweep", resample="biased", mitigate="reweight", **nih)
     assert (summary["verdict"], summary["unfair"], summary["cohort"]["synthetic"]) == ("shortcut", True, False)
     assert summary["cohort"]["attribute_gap"] == pytest.approx(11.2, abs=0.5)
     assert summary["models"]["trained"] == 125 and summary["rho"] < -0.3 and summary["baseline"]["auc"] > 0.72
+    assert summary["mitigation"]["after"]["unfairness"] < summary["mitigation"]["before"]["unfairness"]
+    assert ms.load_model(tmp_path / "out/model").classes == ("0", "1")
+
+
+def test_another_site_with_three_groups_and_gaps(tmp_path):
+    for seed, name in enumerate(["ours", "theirs"]):
+        table = ms.load_cohort("phantom", seed=seed, patients=200).table.drop(columns="split")
+        band = pd.cut(table.age, [0, 45, 60, 120], labels=["young", "middle", "old"]).mask(table.index % 20 == 0)
+        table.assign(patient=name + table.patient, band=band).to_csv(tmp_path / f"{name}.csv", index=False)
+    tables = {"table": str(tmp_path / "ours.csv"), "test_table": str(tmp_path / "theirs.csv")}
+    audit = ShortSweep(attribute="band", image_size=64, n_scales=5, n_seeds=2, out_dir=str(tmp_path), **tables).run()
+    assert set(audit.predictions.query("split == 'test'").image) == set(table.image[band.notna()])
+    assert audit.summary["attribute"]["groups"] == ["middle", "old", "young"]
+    assert any("no usable band" in note for note in audit.summary["cohort"]["notes"])
 
 
 def test_a_misspelt_parameter_stops_the_report(run_report):

@@ -5,18 +5,21 @@
 # %% auto #0
 __all__ = ['Audit', 'with_known', 'cases_of', 'subject_of', 'baseline_predictions', 'audit_cohort']
 
-# %% ../../nbs/api/audit.ipynb #cf50fdff
+# %% ../../nbs/api/audit.ipynb #46186a4b
 import time
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from .mitigation import Mitigation, mitigation_of
 from ..core.device import pick_device
 from ..core.errors import InputError, choose, listing
+from ..core.files import plain
 from ..data.attribute import make_attribute
 from ..data.cohort import Cohort, class_titles
 from ..data.resample import subsample
@@ -24,14 +27,16 @@ from ..model.backbone import Backbone, describe_backbone
 from ..report.audit_figures import figure_sections
 from ..report.audit_summary import audit_summary
 from ..report.audit_text import answer_section, data_section, limits_section, statistics_section
+from ..report.mitigation import mitigation_section, mitigation_summary
 from ..report.page import Report, Section
 from ..report.provenance import provenance, provenance_section
 from ..short.cases import Cases
 from ..short.evidence import Evidence, Subject, gather_evidence
+from ..short.mitigate import check_mitigation, find_remedy
 from ..short.sweep import check_sweep
 from ..training.features import extract_features
 
-# %% ../../nbs/api/audit.ipynb #6ba28c2d
+# %% ../../nbs/api/audit.ipynb #24e24976
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Report):
     """The result of a shortcut test."""
@@ -39,11 +44,13 @@ class Audit(Report):
     evidence: Evidence
     predictions: pd.DataFrame  # the baseline's: image, patient, split, label, predicted, score
     provenance: dict[str, Any]
+    mitigation: Mitigation | None = None
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
-        return audit_summary(self.evidence) | {"provenance": self.provenance}
+        mitigation = self.mitigation and plain(mitigation_summary(self.mitigation.remedy, self.mitigation.comparison))
+        return audit_summary(self.evidence) | {"mitigation": mitigation, "provenance": self.provenance}
 
     @property
     def models(self) -> pd.DataFrame:
@@ -57,13 +64,20 @@ class Audit(Report):
         return [
             answer_section(self.evidence),
             *figure_sections(self.evidence),
+            *([mitigation_section(self.evidence, done.remedy, done.comparison)] if (done := self.mitigation) else []),
             *closing,
             provenance_section(self.provenance),
         ]
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
-        return {"models": self.models, "predictions": self.predictions}
+        comparison = {"mitigation": self.mitigation.comparison} if self.mitigation else {}
+        return {"models": self.models, "predictions": self.predictions, **comparison}
+
+    def save(self, folder: str | Path) -> None:
+        if self.mitigation:
+            self.mitigation.model.save(Path(folder) / "model")
+        super().save(folder)
 
 # %% ../../nbs/api/audit.ipynb #cca2500e
 def with_known(cohort: Cohort, attribute: str) -> Cohort:
@@ -94,7 +108,7 @@ def baseline_predictions(cohort: Cohort, evidence: Evidence) -> pd.DataFrame:
     predicted = np.array(cohort.classes)[evidence.baseline.calls.astype(int)]
     return cohort.listed().assign(predicted=predicted, score=expit(evidence.baseline.scores))
 
-# %% ../../nbs/api/audit.ipynb #10090dbd
+# %% ../../nbs/api/audit.ipynb #a648c3e0
 def audit_cohort(
     cohort: Cohort,
     attribute: str = "age",
@@ -108,6 +122,8 @@ def audit_cohort(
     n_scales: int = 25,
     n_seeds: int = 5,
     min_auc: float | None = None,
+    mitigate: str | None = None,
+    fairness_limit: float | None = None,
     seed: int = 0,
     device: str | None = None,
 ) -> Audit:
@@ -115,7 +131,7 @@ def audit_cohort(
     arguments = {key: value for key, value in locals().items() if key != "cohort"}
     started, where = time.perf_counter(), pick_device(device)
     spec = describe_backbone(backbone, image_size, stage, cohort.crop)
-    attribute = choose("attribute", attribute, cohort.attributes)
+    attribute, method = choose("attribute", attribute, cohort.attributes), check_mitigation(mitigate, fairness_limit)
     cohort = with_known(cohort, attribute)
     cases = cases_of(cohort, attribute, attribute_kind)
     keep = subsample(resample, cases.attribute, cases.positive, cases.split, gap, seed)
@@ -124,8 +140,13 @@ def audit_cohort(
         cases[keep],
     )
     check_sweep(cases, n_scales, n_seeds)
-    features = extract_features(cohort.table.image.tolist(), Backbone(spec).to(where))
+    trunk = Backbone(spec).to(where)
+    features = extract_features(cohort.table.image.tolist(), trunk)
     subject = subject_of(cohort, f"a frozen {spec.name} at {spec.image_size} px")
     evidence = gather_evidence(features, cases, subject, n_scales, n_seeds, min_auc, seed, where)
+    mitigation = None
+    if method:
+        remedy = find_remedy(features, cases, evidence.baseline, method, fairness_limit, n_seeds, seed, where)
+        mitigation = mitigation_of(remedy, evidence, cohort, trunk, seed)
     record = provenance({"dataset": cohort.name, "task": cohort.task} | arguments, cohort.fingerprint(), where, started)
-    return Audit(evidence, baseline_predictions(cohort, evidence), record)
+    return Audit(evidence, baseline_predictions(cohort, evidence), record, mitigation)

@@ -77,6 +77,7 @@ class Evaluation(Report):
         model, cohort, assessment, design = self.model, self.cohort, self.assessment, self.model.network.design
         errors = confusion_plot(assessment.test["confusion"], class_titles(cohort.task, model.classes))
         curve = [intervention_plot(assessment.interventions)] if model.concepts else []
+        training = [training_plot(pd.DataFrame(model.origin.history))] if model.origin.history else []
         how = "Warm colours mark the evidence for what each panel names; after NOT, the evidence that it is absent."
         source = "automatic labels" if cohort.automatic_concepts else "labels"
         return [
@@ -86,7 +87,7 @@ class Evaluation(Report):
             Section("Can the explanations be trusted?", [*alignment_blocks(assessment), *curve]),
             *[Section(f"Each concept against its {source}, on test images", [assessment.concepts])]
             * bool(model.concepts),
-            Section("Errors and training", [errors, training_plot(pd.DataFrame(model.origin.history))]),
+            Section("Errors and training", [errors, *training]),
             *closing_sections(cohort),
             provenance_section(self.provenance),
         ]

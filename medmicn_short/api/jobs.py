@@ -20,8 +20,9 @@ from .train import train_classifier
 from ..concepts.examples import draw_examples
 from ..concepts.generate import generate_concepts
 from ..concepts.sets import ConceptSet, shipped_set_for
-from ..core.errors import InputError
+from ..core.errors import InputError, choose
 from ..data.cohort import Cohort, class_titles
+from ..data.external import with_test_table
 
 # %% ../../nbs/api/jobs.ipynb #029aabc4
 class ShortSweep(Parameters):
@@ -39,11 +40,17 @@ class ShortSweep(Parameters):
     n_scales: int = 25
     n_seeds: int = 5
     min_auc: float | None = Field(None, ge=0, le=1)
+    mitigate: str | None = None
+    fairness_limit: float | None = None
+    test_table: str | None = None
     out_dir: str = "results/short_sweep"
 
     def run(self) -> Audit:
         """Audit, and save to `out_dir`."""
         started, cohort = time.perf_counter(), cohort_for(self, [self.attribute])
+        if self.test_table:
+            attribute = choose("attribute", self.attribute, cohort.attributes)
+            cohort = with_test_table(cohort, self.test_table, [attribute], self.uncertain)
         return self.deliver(audit_cohort(cohort, **self.arguments_of(audit_cohort)), started)
 
 # %% ../../nbs/api/jobs.ipynb #ed41c7d0

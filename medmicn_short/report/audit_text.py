@@ -141,11 +141,9 @@ def limits_section(evidence: Evidence) -> Section:
     name = evidence.cases.attribute.name
     limits = [
         f"The disease may truly be caused or changed by {name}. Then using it is medicine, not cheating, and "
-        "removing it "
-        "can harm patients. That is a clinical judgement, which this test cannot make.",
+        "removing it can harm patients. That is a clinical judgement, which this test cannot make.",
         "A model can be unfair with no shortcut: the disease may look different between groups, or the quality of "
-        "labels "
-        "and images, or what is missing, may differ.",
+        "labels and images, or what is missing, may differ.",
         (
             f"The verdict is about small models trained on {evidence.subject.features}. A model trained end to end "
             "may differ."
