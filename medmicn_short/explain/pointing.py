@@ -32,9 +32,9 @@ def peak_inside(heat: np.ndarray, mask: np.ndarray) -> bool:
 # %% ../../nbs/explain/pointing.ipynb #2334e384
 def fixed_point_hits(masks: np.ndarray, patient: np.ndarray) -> np.ndarray:
     """For masks (n, h, w), whether each holds the point that most masks of other patients hold."""
-    fold = pd.factorize(patient)[0] % 5
-    votes = [masks[fold != index].sum(0) for index in range(5)]
-    return np.array([peak_inside(votes[index], mask) for index, mask in zip(fold, masks, strict=True)])
+    votes = masks.sum(0)
+    pairs = zip(patient, masks, strict=True)
+    return np.array([peak_inside(votes - masks[patient == own].sum(0), mask) for own, mask in pairs])
 
 # %% ../../nbs/explain/pointing.ipynb #25c2ad43
 MOST_FOR_CLASS, MOST_FOR_CONCEPT = 200, 40
