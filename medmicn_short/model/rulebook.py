@@ -86,7 +86,25 @@ def _improve(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor) ->
         own[: len(found)] = torch.tensor([rule + [ALWAYS] * (LONGEST_RULE - len(rule)) for rule in found])
         scores[:, index] = FLOOR + table[:, own].prod(2).sum(1)
 
-# %% ../../nbs/model/rulebook.ipynb #91f594a7
+# %% ../../nbs/model/rulebook.ipynb #e8d7f6cf
+def _is_mute(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor) -> bool:
+    """Whether the rules make the true class hardly likelier than a guess does."""
+    scores = FLOOR + _literals(concepts)[:, rules].prod(3).sum(2)
+    against_a_guess = len(rules) * scores[torch.arange(len(labels)), labels] / scores.sum(1)
+    return bool(weight @ against_a_guess.log() / weight.sum() < 0.01)
+
+
+def _restart(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor) -> None:
+    """Give each class one rule: the literal that is most often truer in it than in the others."""
+    rules.fill_(NEVER)
+    for index, own in enumerate(rules):
+        inside, outside = (
+            weight * side / (weight @ side.float()).clamp_min(1e-9) for side in (labels == index, labels != index)
+        )
+        own[0] = ALWAYS
+        own[0, 0] = 2 + ((inside - outside) @ _literals(concepts)[:, 2:]).argmax()
+
+# %% ../../nbs/model/rulebook.ipynb #3c176c1f
 class Rulebook(Head):
     """Concept scores, and up to three rules a class over them."""
 
@@ -113,6 +131,8 @@ class Rulebook(Head):
         rules, weight = self.rules.cpu().clone(), class_weight[labels].cpu()
         for _ in range(5 if (rules == NEVER).all() else 1):
             _improve(rules, concepts.cpu(), labels.cpu(), weight)
+        if _is_mute(rules, concepts.cpu(), labels.cpu(), weight):
+            _restart(rules, concepts.cpu(), labels.cpu(), weight)
         self.rules.copy_(rules)
         self.precedence.copy_(class_weight.argsort(descending=True, stable=True).argsort())
 

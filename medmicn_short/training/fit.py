@@ -110,8 +110,8 @@ class Trainer:
         train_loss = float(np.mean([loss for loss, _ in steps]))
         return {"epoch": index + 1, "train_loss": train_loss, "val_loss": val_loss, "val_accuracy": accuracy}
 
-# %% ../../nbs/training/fit.ipynb #d0acabae
-TRAINER_VERSION = 1  # part of the checkpoint's key; raise it when training changes
+# %% ../../nbs/training/fit.ipynb #8eb59ea1
+TRAINER_VERSION = 2  # part of the checkpoint's key; raise it when training changes
 
 
 def _epochs_since_best(progress: Progress) -> int:
