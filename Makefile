@@ -9,10 +9,12 @@ export PATH := $(BIN):$(PATH)
 report: $(READY)
 	$(BIN)/papermill nbs/short_sweep.ipynb out.ipynb -p task effusion $(ARGS)
 
-# Notebooks run side by side, a thread each: more threads than cores slows torch down.
+# Tests run side by side, a thread each: more threads than cores slows torch down.
+test: export OMP_NUM_THREADS := 1
+test: export TQDM_DISABLE := 1
 test: lint
-	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(BIN)/nbdev_test
-	$(BIN)/pytest -q
+	$(BIN)/nbdev_test
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # The last line exports a copy of the notebooks, and fails if the package differs from it.
 lint: $(READY)

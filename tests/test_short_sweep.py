@@ -11,7 +11,7 @@ from medmicn_short.api.jobs import ShortSweep
 
 
 def test_phantom_is_the_default_and_is_called_synthetic(run_report, tmp_path):
-    summary = run_report("short_sweep", task="effusion", patients=400, n_scales=9, n_seeds=2)
+    summary = run_report("short_sweep", task="effusion", patients=400, image_size=64, n_scales=9, n_seeds=2)
     assert summary["cohort"]["synthetic"] and summary["cohort"]["patients"] == 400
     assert summary["bounds"]["lower"] < summary["baseline"]["encoding_error"] < summary["bounds"]["upper"]
     models = pd.read_csv(tmp_path / "out/models.csv")
@@ -23,11 +23,11 @@ def test_phantom_is_the_default_and_is_called_synthetic(run_report, tmp_path):
 
 
 def test_biased_nih_has_a_shortcut_that_can_be_mitigated(run_report, shared, tmp_path):
-    nih = {"task": "effusion", "dataset": "nih", "data_dir": shared / "data/nih"}
+    nih = {"task": "effusion", "dataset": "nih", "data_dir": shared / "data/nih", "image_size": 64, "n_seeds": 2}
     summary = run_report("short_sweep", resample="biased", mitigate="reweight", **nih)
     assert (summary["verdict"], summary["unfair"], summary["cohort"]["synthetic"]) == ("shortcut", True, False)
     assert summary["cohort"]["attribute_gap"] == pytest.approx(11.2, abs=0.5)
-    assert summary["models"]["trained"] == 125 and summary["rho"] < -0.3 and summary["baseline"]["auc"] > 0.72
+    assert summary["models"]["trained"] == 50 and summary["rho"] < -0.3 and summary["baseline"]["auc"] > 0.72
     assert summary["mitigation"]["after"]["unfairness"] < summary["mitigation"]["before"]["unfairness"]
     assert ms.load_model(tmp_path / "out/model").classes == ("0", "1")
 

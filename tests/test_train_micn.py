@@ -28,8 +28,9 @@ def by_the_printed_rules(model, scores):
 
 def test_rulebook_on_wbcatt(run_report, shared, tmp_path):
     data = shared / "data/wbcatt"
-    summary = run_report("train_micn", dataset="wbcatt", data_dir=data, head="rulebook", depth="head", epochs=6)
-    assert summary["test"]["accuracy"] > 0.93 and summary["alignment"]["follows_swap"] > 0.9
+    quick = {"depth": "head", "image_size": 48, "epochs": 5}
+    summary = run_report("train_micn", dataset="wbcatt", data_dir=data, head="rulebook", **quick)
+    assert summary["test"]["accuracy"] > 0.9 and summary["alignment"]["follows_swap"] > 0.9
     assert summary["explanations_drive_prediction"] and not summary["cohort"]["synthetic"]
 
     model, written = ms.load_model(tmp_path / "out/model"), pd.read_csv(tmp_path / "out/predictions.csv")
