@@ -4,16 +4,19 @@ BIN := $(CURDIR)/.venv/bin
 READY := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: report test lint export
+.PHONY: report test notebooks pytest lint export
 
 report: $(READY)
 	$(BIN)/papermill nbs/short_sweep.ipynb out.ipynb -p task effusion $(ARGS)
 
-# Tests run side by side, a thread each: more threads than cores slows torch down.
-test: export OMP_NUM_THREADS := 1
-test: export TQDM_DISABLE := 1
-test: lint
+# Checks run side by side, a thread each: more threads than cores slows torch down.
+test: $(READY)
+	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(MAKE) -j2 pytest lint notebooks
+
+notebooks: $(READY)
 	$(BIN)/nbdev_test
+
+pytest: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # The last line exports a copy of the notebooks, and fails if the package differs from it.
@@ -32,5 +35,5 @@ export: $(READY)
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e ".[dev]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev]"
 	touch $@

@@ -16,10 +16,10 @@ def test_prompts_to_labels_to_a_classifier(run_report, tmp_path):
     vlm, cohort = train_phantom_clip(tmp_path / "clip", steps=150), ms.load_cohort("phantom", patients=300)
     extras = ["pleural effusion", "Nodules", "a shadow that " + "goes on and " * 5 + "on"]
     (tmp_path / "set.txt").write_text("\n".join([*cohort.concepts, *extras]))
-    summary = run_report("label_concepts", patients=300, vlm=vlm, concept_set="set.txt")
+    summary = run_report("label_concepts", patients=300, vlm=vlm, concept_set="set.txt", keep_flagged=True)
 
     concepts = pd.DataFrame(summary["concepts"]).set_index("concept")
-    assert concepts.auc.count() == 9 and concepts.auc.mean() > 0.8 and concepts.kept.any()
+    assert concepts.auc.count() == 9 and concepts.auc.mean() > 0.8 and not concepts.flagged[:9].all()
     assert [reason.split()[1] for reason in concepts.reason[extras]] == ["like", "near-duplicate", "than"]
     scores, labels = (pd.read_csv(tmp_path / f"out/concept_{name}.csv") for name in ("scores", "labels"))
     assert list(scores) == ["image", *concepts.index] and list(labels) == ["image", *concepts.index[concepts.kept]]
