@@ -28,7 +28,7 @@ def mitigation_summary(remedy: Remedy, table: pd.DataFrame) -> dict[str, Any]:
         "meets_limit": remedy.meets_limit,
     }
 
-# %% ../../nbs/report/mitigation.ipynb #b17ee79d
+# %% ../../nbs/report/mitigation.ipynb #f89b7c52
 _MEASURES = {
     "auc": "AUC",
     "unfairness": "Unfairness",
@@ -48,7 +48,7 @@ def _plot(table: pd.DataFrame) -> Plot:
                 ax.vlines(place, row.low, row.high, color=colour)
                 ax.plot(place, row.change, "o", color=colour)
             ax.set(title=title.replace("'s ", "'s\n"), xlim=(-0.6, 1.6), xticks=[0, 1])
-            ax.set_xticklabels(["natural", "balanced"], fontsize=9)
+            ax.set_xticklabels(["natural", "balanced"], rotation=30, ha="right", rotation_mode="anchor")
         figure.axes[0].set_ylabel("After minus before")
 
     caption = (
