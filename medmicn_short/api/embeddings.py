@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['shortcut_test']
 
-# %% ../../nbs/api/embeddings.ipynb #aa08de46
+# %% ../../nbs/api/embeddings.ipynb #fc147357
 import time
 from typing import Any
 
@@ -14,7 +14,8 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .audit import Audit, baseline_predictions, cases_of, subject_of, with_known
+from .audit import Audit
+from .cases import baseline_predictions, cases_of, subject_of, with_known
 from ..core.device import pick_device
 from ..core.errors import InputError, listing
 from ..core.files import digest
@@ -22,6 +23,7 @@ from ..data.cohort import Cohort, Roles, cohort_from_cells
 from ..data.table import cell_text
 from ..report.provenance import provenance
 from ..short.evidence import gather_evidence
+from ..short.sweep import run_sweep
 
 # %% ../../nbs/api/embeddings.ipynb #53d31a35
 def _as_features(features: Any) -> Tensor:
@@ -39,7 +41,7 @@ def _as_features(features: Any) -> Tensor:
         raise InputError(f"Row {listing(bad)} of the features holds NaN or infinity. Mend or remove these rows.")
     return x
 
-# %% ../../nbs/api/embeddings.ipynb #405ffc49
+# %% ../../nbs/api/embeddings.ipynb #1f6555cf
 def _as_cohort(
     count: int,
     columns: dict[str, Any],
@@ -78,6 +80,7 @@ def shortcut_test(
     attribute_kind: str | None = None,
     positive: str | None = None,
     uncertain: str | None = None,
+    top_k: int = 1,
     n_scales: int = 25,
     n_seeds: int = 5,
     min_auc: float | None = None,
@@ -89,10 +92,9 @@ def shortcut_test(
     cohort = _as_cohort(len(x), columns, attribute_name, positive, uncertain, seed)
     cohort = with_known(cohort, name := cohort.attributes[0])
     x = x if len(cohort) == len(x) else x[cohort.table.image.astype(int).tolist()]
-    subject = subject_of(cohort, "the embeddings given, which stay frozen")
-    evidence = gather_evidence(
-        x, cases_of(cohort, name, attribute_kind), subject, n_scales, n_seeds, min_auc, seed, where
-    )
-    settings = {"n_scales": n_scales, "n_seeds": n_seeds, "min_auc": min_auc, "seed": seed}
+    subject = subject_of(cohort, "small models trained on the embeddings given, which stay frozen")
+    sweep = run_sweep(x, cases_of(cohort, name, attribute_kind, top_k), n_scales, n_seeds, seed, where)
+    evidence = gather_evidence(sweep, subject, min_auc, seed)
+    settings = {"top_k": top_k, "n_scales": n_scales, "n_seeds": n_seeds, "min_auc": min_auc, "seed": seed}
     record = provenance(settings, digest(x.numpy(), cohort.table.to_csv()), where, started)
     return Audit(evidence, baseline_predictions(cohort, evidence), record)

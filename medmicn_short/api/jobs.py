@@ -24,7 +24,7 @@ from ..core.errors import InputError, choose
 from ..data.cohort import Cohort, class_titles
 from ..data.external import with_test_table
 
-# %% ../../nbs/api/jobs.ipynb #029aabc4
+# %% ../../nbs/api/jobs.ipynb #3276e1c3
 class ShortSweep(Parameters):
     """The parameters of `short_sweep.ipynb`."""
 
@@ -34,7 +34,10 @@ class ShortSweep(Parameters):
     attribute_kind: str | None = None
     resample: str = "none"
     gap: float | None = None
-    depth: Literal["head"] = "head"
+    top_k: int = 1
+    depth: str = "head"
+    epochs: int | None = None
+    scheduler: str | None = None
     model: Literal["blackbox"] = "blackbox"
     stage: int | None = None
     n_scales: int = 25

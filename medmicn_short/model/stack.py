@@ -33,7 +33,7 @@ class StackedLinear(nn.Module):
         )
         return out.view(*self.weight.shape[:3], n)
 
-# %% ../../nbs/model/stack.ipynb #9ec1c835
+# %% ../../nbs/model/stack.ipynb #ec2f532b
 class Stack(nn.Module):
     """For each seed and scale: an encoder, a linear clinical head and an attribute head with a hidden layer."""
 
@@ -47,6 +47,7 @@ class Stack(nn.Module):
         generators: Sequence[torch.Generator],
         hidden: int,
         width: int,
+        clinical_outputs: int = 1,
     ) -> None:
         super().__init__()
 
@@ -55,14 +56,25 @@ class Stack(nn.Module):
 
         self.register_buffer("scales", scales.view(-1, 1, 1))
         self.encoder = nn.Sequential(linear(inputs, hidden), nn.ReLU(inplace=True), linear(hidden, width), nn.Tanh())
-        self.clinical_head = linear(width, 1)
+        self.clinical_head = linear(width, clinical_outputs)
         self.attribute_head = nn.Sequential(
             linear(width, hidden), nn.ReLU(inplace=True), linear(hidden, attribute_outputs)
         )
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Clinical logits (seeds, scales, n) and the attribute head's outputs (seeds, scales, k, n)."""
+        """Clinical logits (seeds, scales, [classes,] n) and the attribute head's outputs (seeds, scales, k, n)."""
         representation = self.encoder(x)
-        return self.clinical_head(representation)[:, :, 0], self.attribute_head(
-            scale_gradient(representation, self.scales)
-        )
+        logits = self.clinical_head(representation).squeeze(2)
+        return logits, self.attribute_head(scale_gradient(representation, self.scales))
+
+    @torch.no_grad()
+    def read_out(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """For rows (n, d), on the CPU: logits, or of several classes log probabilities; and the representations."""
+        seeds, scales, classes, width = self.clinical_head.weight.shape
+        scores, encoded = (torch.empty(seeds, scales, size, len(x)) for size in (classes, width))
+        for start in range(0, len(x), 512):
+            rows = slice(start, start + 512)
+            encoded[..., rows] = part = self.encoder(x[rows].T.expand(seeds, 1, -1, -1))
+            logits = self.clinical_head(part)
+            scores[..., rows] = logits.log_softmax(2) if classes > 1 else logits
+        return scores.squeeze(2), encoded

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['figure_sections']
 
-# %% ../../nbs/report/audit_figures.ipynb #19120b5f
+# %% ../../nbs/report/audit_figures.ipynb #02ec5304
 from collections.abc import Callable
 from functools import partial
 
@@ -18,6 +18,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_curve
 
 from ..data.attribute import Attribute
+from .audit_classes import class_sections
 from .page import BLUE, GREY, ORANGE, RED, Plot, Section
 from ..short.evidence import Evidence
 
@@ -134,9 +135,18 @@ def _plane(evidence: Evidence, figure: Figure) -> None:
     ax.set(xlabel="AUC on test patients", ylabel=unfairness)
     figure.legend(loc="outside upper center", ncols=3)
 
-# %% ../../nbs/report/audit_figures.ipynb #77714cc0
-def figure_sections(evidence: Evidence) -> list[Section]:
-    """The evidence, in the order of the argument."""
+# %% ../../nbs/report/audit_figures.ipynb #7491f13a
+def _plot(
+    evidence: Evidence,
+    file: str,
+    draw: Callable[[Evidence, Figure], None],
+    caption: str,
+    size: tuple[float, float] = (7.5, 4),
+) -> Plot:
+    return Plot(file, caption, partial(draw, evidence), size)
+
+
+def _two_class_sections(evidence: Evidence) -> list[Section]:
     attribute, name = evidence.cases.attribute, evidence.cases.attribute.name
     gap = attribute.gap(evidence.cases.positive)
     differ = (
@@ -146,11 +156,7 @@ def figure_sections(evidence: Evidence) -> list[Section]:
     ) + f" {'higher' if gap > 0 else 'lower'} among the positives."
     marks = "Bars are 95% intervals." if attribute.groups else "Each dot is about an eighth of the images."
 
-    def plot(
-        file: str, draw: Callable[[Evidence, Figure], None], caption: str, size: tuple[float, float] = (7.5, 4)
-    ) -> Plot:
-        return Plot(file, caption, partial(draw, evidence), size)
-
+    plot = partial(_plot, evidence)
     classes = plot(
         "attribute_by_class",
         _by_class,
@@ -172,6 +178,16 @@ def figure_sections(evidence: Evidence) -> list[Section]:
         f"The baseline on test patients. For a fair model both panels are flat. {marks}",
         (8.5, 3.5),
     )
+    return [
+        Section(f"Does {name} go with the label?", [classes]),
+        Section("How good is the model, and who bears its errors?", [roc, rates]),
+    ]
+
+# %% ../../nbs/report/audit_figures.ipynb #3869e1e6
+def figure_sections(evidence: Evidence) -> list[Section]:
+    """The evidence, in the order of the argument."""
+    name, plot = evidence.cases.attribute.name, partial(_plot, evidence)
+    opening = class_sections(evidence) if evidence.cases.classes else _two_class_sections(evidence)
     encoding = plot(
         "encoding",
         _encoding,
@@ -190,8 +206,4 @@ def figure_sections(evidence: Evidence) -> list[Section]:
         _plane,
         f"What fairness would cost. The best models are at the bottom right; lighter dots encode {name} more.",
     )
-    return [
-        Section(f"Does {name} go with the label?", [classes]),
-        Section("How good is the model, and who bears its errors?", [roc, rates]),
-        Section(f"Does unfairness follow the encoding of {name}?", [encoding, trend, plane]),
-    ]
+    return [*opening, Section(f"Does unfairness follow the encoding of {name}?", [encoding, trend, plane])]

@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['audit_summary']
 
-# %% ../../nbs/report/audit_summary.ipynb #5f5a561e
+# %% ../../nbs/report/audit_summary.ipynb #3e8ac948
 from dataclasses import asdict
 from typing import Any
 
 from ..core.files import plain
+from .audit_classes import class_table
 from .provenance import FORMAT_VERSION
 from ..short.evidence import Evidence
 
-# %% ../../nbs/report/audit_summary.ipynb #5e276791
+# %% ../../nbs/report/audit_summary.ipynb #413b3f57
 def audit_summary(evidence: Evidence) -> dict[str, Any]:
     """The audit as plain JSON values; what is undefined is None."""
     cases, measures, subject = evidence.cases, evidence.measures, evidence.subject
@@ -27,6 +28,8 @@ def audit_summary(evidence: Evidence) -> dict[str, Any]:
         "p_unfair": evidence.baseline.p_value,
         "baseline": models.loc[models.scale == 0, ["auc", "encoding_error", "unfairness"]].mean().to_dict(),
         "rates": evidence.baseline.rates.to_dict("records"),
+        "top_k": cases.top_k if cases.classes else None,
+        "classes": class_table(evidence).to_dict("records") if cases.classes else None,
         "bounds": {"lower": measures.lower, "upper": measures.upper},
         "encoding_range": (by_scale.max() - by_scale.min()) / room if room > 0 else None,
         "models": {"trained": len(models), "kept": models.kept.sum(), "min_auc": measures.min_auc},
@@ -34,10 +37,10 @@ def audit_summary(evidence: Evidence) -> dict[str, Any]:
         "cohort": {
             "name": subject.name,
             "synthetic": subject.synthetic,
-            "images": len(cases.positive),
+            "images": len(cases.label),
             "patients": cases.patients,
-            "attribute_gap": cases.attribute.gap(cases.positive),
-            "positive": subject.positive,
+            "attribute_gap": None if cases.classes else cases.attribute.gap(cases.positive),
+            "positive": None if cases.classes else subject.positive,
             "notes": subject.notes,
         },
     }

@@ -24,10 +24,10 @@ from matplotlib.figure import Figure
 
 from ..core.files import replacing, write_csv, write_json, write_text
 
-# %% ../../nbs/report/page.ipynb #70671740
+# %% ../../nbs/report/page.ipynb #ecd4c2c8
 BLUE, ORANGE, GREEN, RED, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
 _STYLE: Any = {
-    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PINK]),
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PINK, "#56B4E9", "#F0E442", "#000000"]),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10.5,

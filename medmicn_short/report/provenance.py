@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'RESEARCH_USE', 'AUTOMATIC', 'SYNTHETIC', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/provenance.ipynb #d305caee
+# %% ../../nbs/report/provenance.ipynb #469b2350
 import platform
 import time
 from collections.abc import Mapping
@@ -15,11 +15,11 @@ from typing import Any
 import pandas as pd
 import torch
 
-from ..core.device import fast_dtype
+from ..core.device import describe_device
 from ..core.files import plain
 from .page import Section
 
-# %% ../../nbs/report/provenance.ipynb #4a3333a9
+# %% ../../nbs/report/provenance.ipynb #73549a91
 FORMAT_VERSION = 1
 RESEARCH_USE = "This is a research tool, not a medical device. Do not base a decision about a patient on it."
 AUTOMATIC = "The concept labels are automatic: a model made them, and no person has checked them."
@@ -29,12 +29,11 @@ SYNTHETIC = "Synthetic data: this report ran on the generated phantom, not on pa
 def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.device, started: float) -> dict[str, Any]:
     """The record of a run that began at `time.perf_counter() == started`."""
     packages = ["medmicn_short", "torch", "timm", "numpy", "pandas"]
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
     return {
         "parameters": plain(parameters),
         "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
         "data_hash": data_hash,
-        "device": f"{device} ({hardware}, {str(fast_dtype(device)).removeprefix('torch.')})",
+        "device": describe_device(device),
         "seconds": round(time.perf_counter() - started, 1),
     }
 

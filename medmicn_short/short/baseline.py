@@ -5,77 +5,81 @@
 # %% auto #0
 __all__ = ['ALPHA', 'MIN_PATIENTS', 'too_few_patients', 'Baseline', 'judge_baseline']
 
-# %% ../../nbs/short/baseline.ipynb #67cd8ce1
+# %% ../../nbs/short/baseline.ipynb #f9e66e87
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from .cases import Cases, patient_draws
+from .calls import calls_of
+from .cases import Cases, class_rows, patient_draws
 from .clustered import unfairness_p
 from .fairness import group_rates, logistic_fit, signed_slopes
 from .measure import DRAWS
-from .ranking import best_f1_threshold
 
-# %% ../../nbs/short/baseline.ipynb #e504c90b
+# %% ../../nbs/short/baseline.ipynb #56ae9dc7
 ALPHA = 0.05
 MIN_PATIENTS = 10
 
 
-def too_few_patients(test: Cases) -> str | None:
-    """Why these test cases cannot support a finding, if they cannot."""
-    for side, name in ((test.positive, "positive"), (~test.positive, "negative")):
-        members = test[side]
-        if members.patients < MIN_PATIENTS:
-            return f"only {members.patients} test patients have a {name} image, and {MIN_PATIENTS} are needed"
-        sizes = pd.Series(members.patient).groupby(members.attribute.values).nunique()
-        if test.attribute.groups and (sizes >= MIN_PATIENTS // 2).sum() < 2:
-            return f"fewer than two groups have {MIN_PATIENTS // 2} test patients with a {name} image"
+def _lack(members: Cases, image: str) -> str | None:
+    if members.patients < MIN_PATIENTS:
+        return f"only {members.patients} test patients have {image}, and {MIN_PATIENTS} are needed"
+    sizes = pd.Series(members.patient).groupby(members.attribute.values).nunique()
+    if members.attribute.groups and (sizes >= MIN_PATIENTS // 2).sum() < 2:
+        return f"fewer than two groups have {MIN_PATIENTS // 2} test patients with {image}"
     return None
 
-# %% ../../nbs/short/baseline.ipynb #86cf04b8
-def _rate_table(calls: np.ndarray, test: Cases, rng: np.random.Generator) -> pd.DataFrame:
-    attribute, sides = test.attribute, {"tpr": test.positive, "fpr": ~test.positive}
-    everyone = np.ones((1, len(calls)))
 
-    def estimates(weights: np.ndarray) -> np.ndarray:
+def too_few_patients(test: Cases) -> str | None:
+    """Why these test cases cannot support a finding, if they cannot."""
+    if not test.classes:
+        return _lack(test[test.positive], "a positive image") or _lack(test[~test.positive], "a negative image")
+    lacks = [_lack(test[test.label == code], f"an image of {name}") for code, name in enumerate(test.classes)]
+    return None if lacks.count(None) >= 2 else next(filter(None, lacks))
+
+# %% ../../nbs/short/baseline.ipynb #e18aa515
+def _rate_table(calls: np.ndarray, test: Cases, rng: np.random.Generator) -> pd.DataFrame:
+    attribute, everyone = test.attribute, np.ones((1, len(calls)))
+    labels, keys = [test.label], [{"rate": "tpr"}, {"rate": "fpr"}]
+    if test.classes:
+        within = [{"rate": "top_k_in_class", "class": test.classes[code]} for code in np.unique(test.label)]
+        labels, keys = [0 * test.label, test.label], [{"rate": "top_k"}, *within]
+
+    def estimates(label: np.ndarray, weights: np.ndarray) -> np.ndarray:
         if attribute.groups:
-            return group_rates(calls[None], test.positive, attribute, weights).reshape(-1, len(weights))
-        return signed_slopes(calls[None], test.positive, attribute.values, weights)[..., 0]
+            return group_rates(calls[None], label, attribute, weights).reshape(-1, len(weights))
+        return signed_slopes(calls[None], label, attribute.values, weights)[..., 0]
 
     rows = []
-    for rate, side in sides.items():
+    for key, side in zip(keys, [side for label in labels for side in class_rows(label)], strict=True):
         for code, group in enumerate(attribute.groups):
-            rows.append({"rate": rate, "group": group, "patients": test[side & (attribute.values == code)].patients})
+            rows.append({**key, "group": group, "patients": test[side & (attribute.values == code)].patients})
         if not attribute.groups:
             intercept = logistic_fit(calls[None, side], attribute.values[side], everyone[:, side])[0].item()
-            rows.append({"rate": rate, "patients": test[side].patients, "intercept": intercept})
-    draws = pd.DataFrame(np.hstack([estimates(weights) for weights in patient_draws(test.patient, DRAWS, rng)]).T)
-    return pd.DataFrame(rows).assign(
-        estimate=estimates(everyone)[:, 0], low=draws.quantile(0.025), high=draws.quantile(0.975)
-    )
+            rows.append({**key, "patients": test[side].patients, "intercept": intercept})
+    batches = (w for group in ([everyone], patient_draws(test.patient, DRAWS, rng)) for w in group)
+    draws = pd.DataFrame(np.hstack([np.vstack([estimates(label, w) for label in labels]) for w in batches]).T)
+    low, high = draws[1:].quantile([0.025, 0.975]).to_numpy()
+    return pd.DataFrame(rows).assign(estimate=draws.iloc[0], low=low, high=high)
 
-# %% ../../nbs/short/baseline.ipynb #ce6742df
+# %% ../../nbs/short/baseline.ipynb #2794e450
 @dataclass(frozen=True, eq=False)
 class Baseline:
     """The ordinary model's calls, and how they depend on the attribute."""
 
-    scores: np.ndarray  # a logit for every image
+    scores: np.ndarray  # (images,) logits, or (classes, images) log probabilities
     threshold: float
-    rates: pd.DataFrame  # rate (tpr, fpr), group or intercept, patients, estimate, low, high
+    calls: np.ndarray
+    rates: pd.DataFrame  # rate, group or intercept, patients, estimate, low, high
     p_value: float
     unfair: bool | None
-
-    @property
-    def calls(self) -> np.ndarray:
-        return self.scores > self.threshold
 
 
 def judge_baseline(scores: np.ndarray, cases: Cases, rng: np.random.Generator) -> Baseline:
     """Threshold `scores` on validation data, and test the calls on test data."""
-    threshold = best_f1_threshold(scores[None, cases.split == "val"], cases.part("val").positive).item()
-    test, calls = cases.part("test"), scores[cases.split == "test"] > threshold
-    p_value = np.nan if too_few_patients(test) else unfairness_p(calls, test)
-    return Baseline(
-        scores, threshold, _rate_table(calls, test, rng), p_value, None if np.isnan(p_value) else p_value < ALPHA
-    )
+    (calls,), (threshold,) = calls_of(scores[None], cases)
+    test, tested = cases.part("test"), calls[cases.split == "test"]
+    p_value = np.nan if too_few_patients(test) else unfairness_p(tested, test)
+    unfair = None if np.isnan(p_value) else p_value < ALPHA
+    return Baseline(scores, float(threshold), calls, _rate_table(tested, test, rng), p_value, unfair)

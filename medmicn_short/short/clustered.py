@@ -5,35 +5,36 @@
 # %% auto #0
 __all__ = ['score_test', 'association_p', 'unfairness_p']
 
-# %% ../../nbs/short/clustered.ipynb #13b5ed8c
+# %% ../../nbs/short/clustered.ipynb #3c82615d
 import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
-from .cases import Cases
+from .cases import Cases, class_rows
 
-# %% ../../nbs/short/clustered.ipynb #20434fb2
+# %% ../../nbs/short/clustered.ipynb #641a54ac
 def score_test(outcome: np.ndarray, design: np.ndarray, strata: np.ndarray, patient: np.ndarray) -> float:
-    """The p-value for "within each stratum, `outcome` has no slope on any column of `design`"."""
+    """The p-value for "within each stratum, no column of `outcome` has a slope on any column of `design`"."""
     blocks = []
     for stratum in np.unique(strata):
         rows = strata == stratum
-        blocks.append((rows * (outcome - outcome[rows].mean()))[:, None] * (design - design[rows].mean(0)))
+        for column in outcome.reshape(len(design), -1).T:
+            blocks.append((rows * (column - column[rows].mean()))[:, None] * (design - design[rows].mean(0)))
     per_patient = pd.DataFrame(np.hstack(blocks)).groupby(patient).sum().to_numpy()
     # The statistic U'(Σ uu')⁻¹U is the explained sum of squares when ones are regressed on the patients' scores.
     fit, _, rank, _ = np.linalg.lstsq(per_patient, np.ones(len(per_patient)), rcond=1e-9)
     return float(chi2.sf((per_patient @ fit).sum(), rank)) if rank else 1.0
 
-# %% ../../nbs/short/clustered.ipynb #0f47a268
+# %% ../../nbs/short/clustered.ipynb #e3d5f5c2
 def association_p(cases: Cases) -> float:
     """The p-value for "the label does not depend on the attribute"."""
     design = cases.attribute.columns
     if not cases.attribute.groups:
         z = (design - design.mean()) / (design.std() or 1)
         design = np.hstack([z, z**2])
-    return score_test(cases.positive.astype(float), design, np.zeros(len(design)), cases.patient)
+    return score_test(np.array(class_rows(cases.label)[:-1], float).T, design, np.zeros(len(design)), cases.patient)
 
-# %% ../../nbs/short/clustered.ipynb #b562cb77
+# %% ../../nbs/short/clustered.ipynb #2892d253
 def unfairness_p(calls: np.ndarray, cases: Cases) -> float:
-    """The p-value for "neither the TPR nor the FPR of `calls` depends on the attribute"."""
-    return score_test(calls.astype(float), cases.attribute.columns, cases.positive, cases.patient)
+    """The p-value for "within no true class do `calls` depend on the attribute"."""
+    return score_test(calls.astype(float), cases.attribute.columns, cases.label, cases.patient)

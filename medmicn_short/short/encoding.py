@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['linear_probe', 'encoding_error', 'chance_error']
 
-# %% ../../nbs/short/encoding.ipynb #6132311d
+# %% ../../nbs/short/encoding.ipynb #d7c40ff2
 from collections.abc import Callable
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from ..data.attribute import Attribute
+from .calls import mean_auc
 from .ranking import placements, weighted_auc, weighted_mean
 
 # %% ../../nbs/short/encoding.ipynb #925e8cc4
@@ -24,7 +25,7 @@ def linear_probe(representation: Tensor, attribute: Attribute, train: np.ndarray
     weight = torch.linalg.solve(x @ x.mT + ridge * torch.eye(x.shape[1]), x @ (targets - targets.mean(0)))
     return (weight.mT @ centred + targets.mean(0)[:, None]).numpy()
 
-# %% ../../nbs/short/encoding.ipynb #c5dfb68b
+# %% ../../nbs/short/encoding.ipynb #46c6f6dd
 def encoding_error(guesses: np.ndarray, attribute: Attribute) -> Callable[[np.ndarray], np.ndarray]:
     """For probe outputs (models, k, n), a function from weights (draws, n) to errors (draws, models)."""
     if not attribute.groups:
@@ -34,8 +35,7 @@ def encoding_error(guesses: np.ndarray, attribute: Attribute) -> Callable[[np.nd
     placed = [(placements(guesses[:, group], rows), rows) for group, rows in members.items()]
 
     def error(weights: np.ndarray) -> np.ndarray:
-        aucs = np.ma.masked_invalid([weighted_auc(places, rows, weights) for places, rows in placed])
-        return 1 - aucs.mean(0).filled(np.nan)
+        return 1 - mean_auc(np.array([weighted_auc(places, rows, weights) for places, rows in placed]))
 
     return error
 

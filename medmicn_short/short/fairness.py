@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['logistic_fit', 'signed_slopes', 'group_rates', 'unfairness', 'odds_change']
 
-# %% ../../nbs/short/fairness.ipynb #7d5bdf0a
+# %% ../../nbs/short/fairness.ipynb #688b45c9
 import math
 
 import numpy as np
@@ -13,6 +13,7 @@ import torch
 from scipy.sparse import csr_array
 
 from ..data.attribute import Attribute
+from .cases import class_rows
 from .ranking import weighted_mean
 
 # %% ../../nbs/short/fairness.ipynb #3be5c981
@@ -51,26 +52,28 @@ def logistic_fit(calls: np.ndarray, values: np.ndarray, weights: np.ndarray) -> 
             break
     return (a - b * centre / spread).numpy(), (b / spread).numpy()
 
-# %% ../../nbs/short/fairness.ipynb #2c18fd25
-def signed_slopes(calls: np.ndarray, positive: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The TPR's and the FPR's slope, in log odds per unit: (2, draws, models)."""
-    return np.stack([logistic_fit(calls[:, side], values[side], weights[:, side])[1] for side in (positive, ~positive)])
+# %% ../../nbs/short/fairness.ipynb #f0b78ed4
+def signed_slopes(calls: np.ndarray, label: np.ndarray, values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The slope within each of `class_rows`, in log odds per unit: (classes, draws, models)."""
+    return np.stack([logistic_fit(calls[:, side], values[side], weights[:, side])[1] for side in class_rows(label)])
 
 
-def group_rates(calls: np.ndarray, positive: np.ndarray, attribute: Attribute, weights: np.ndarray) -> np.ndarray:
-    """Each group's TPR and FPR: (2, groups, draws, models); NaN where a group has no such image."""
+def group_rates(calls: np.ndarray, label: np.ndarray, attribute: Attribute, weights: np.ndarray) -> np.ndarray:
+    """Each group's rate within each class: (classes, groups, draws, models); NaN where it has no such image."""
     members = attribute.columns.T.astype(bool)
-    return np.array(
-        [[weighted_mean(calls, side & rows, weights) for rows in members] for side in (positive, ~positive)]
-    )
+    return np.array([[weighted_mean(calls, side & rows, weights) for rows in members] for side in class_rows(label)])
 
-# %% ../../nbs/short/fairness.ipynb #c990fc27
-def unfairness(calls: np.ndarray, positive: np.ndarray, attribute: Attribute, weights: np.ndarray) -> np.ndarray:
+# %% ../../nbs/short/fairness.ipynb #63989f53
+def unfairness(calls: np.ndarray, label: np.ndarray, attribute: Attribute, weights: np.ndarray) -> np.ndarray:
     """Separation or the equalised-odds gap: (draws, models)."""
-    if not attribute.groups:
-        return abs(signed_slopes(calls, positive, attribute.values, weights)).mean(0)
-    rates = group_rates(calls, positive, attribute, weights)
-    return (np.fmax.reduce(rates, 1) - np.fmin.reduce(rates, 1)).mean(0)
+    if attribute.groups:
+        rates = group_rates(calls, label, attribute, weights)
+        gaps = np.fmax.reduce(rates, 1) - np.fmin.reduce(rates, 1)
+    else:
+        gaps = abs(signed_slopes(calls, label, attribute.values, weights))
+    if label.dtype == bool:
+        return gaps.mean(0)
+    return np.average(np.nan_to_num(gaps), 0, np.unique(label, return_counts=True)[1])
 
 # %% ../../nbs/short/fairness.ipynb #77480065
 def odds_change(slope: float, span: float) -> float:

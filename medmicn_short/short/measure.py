@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['AUC_MARGIN', 'DRAWS', 'Measures', 'measure']
 
-# %% ../../nbs/short/measure.ipynb #173c0bfc
+# %% ../../nbs/short/measure.ipynb #eb78f343
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
+from .calls import calls_of, class_aucs, mean_auc
 from .cases import patient_draws
 from .encoding import chance_error, encoding_error
 from .fairness import unfairness
-from .ranking import auc, best_f1_threshold, placements, weighted_auc
 from .sweep import Sweep
 
 # %% ../../nbs/short/measure.ipynb #47321c26
@@ -34,17 +34,17 @@ class Measures:
     unfairness: np.ndarray  # (draws, models)
     baseline_auc: np.ndarray  # (draws,)
 
-# %% ../../nbs/short/measure.ipynb #62a05e13
+# %% ../../nbs/short/measure.ipynb #ca1af847
 def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Measures:
     """Threshold and filter on validation data; measure on test data."""
     val, test, baseline = sweep.cases.part("val"), sweep.cases.part("test"), sweep.scale == 0
-    val_auc = auc(sweep.scores_on("val"), val.positive)
+    val_auc = mean_auc(class_aucs(sweep.scores_on("val"), val)(np.ones((1, len(val.label)))))[0]
     floor = float(val_auc[baseline].mean() - AUC_MARGIN) if min_auc is None else min_auc
-    calls = sweep.scores_on("test") > best_f1_threshold(sweep.scores_on("val"), val.positive)[:, None]
-    placed, error = placements(sweep.scores_on("test"), test.positive), encoding_error(sweep.probes, test.attribute)
-    everyone = np.ones((1, len(test.positive)))
+    calls = calls_of(sweep.scores, sweep.cases)[0][:, sweep.cases.split == "test"]
+    auc, error = class_aucs(sweep.scores_on("test"), test), encoding_error(sweep.probes, test.attribute)
+    everyone = np.ones((1, len(test.label)))
     rows = [
-        (weighted_auc(placed, test.positive, w), error(w), unfairness(calls, test.positive, test.attribute, w))
+        (mean_auc(auc(w)), error(w), unfairness(calls, test.label, test.attribute, w))
         for group in ([everyone], patient_draws(test.patient, DRAWS, rng))
         for w in group
     ]

@@ -73,7 +73,7 @@ def choose_candidate(candidates: pd.DataFrame, limit: float | None) -> int:
         return int(cost[fair].fillna(0).idxmin())
     return int(candidates.val_unfairness[~(cost > WRECKED)].idxmin())
 
-# %% ../../nbs/short/mitigate.ipynb #357f941c
+# %% ../../nbs/short/mitigate.ipynb #687f8151
 @dataclass(frozen=True, eq=False)
 class Remedy:
     """The chosen model: column `chosen` of `stack`, after `projection`."""
@@ -113,9 +113,7 @@ def find_remedy(
         stack = train_stack(
             x[rows], torch.from_numpy(train.positive), train.attribute, scales, streams, Recipe(), row_weight=weights
         )
-    with torch.no_grad():
-        logits = [stack(part.T.expand(len(streams), 1, -1, -1))[0].mean(0).cpu() for part in x.split(2048)]
-    scores, is_val = torch.cat(logits, 1).numpy(), cases.split == "val"
+    scores, is_val = stack.read_out(x)[0].mean(0).numpy(), cases.split == "val"
     thresholds = matched_thresholds(scores[:, is_val & cases.positive], baseline.calls[is_val & cases.positive].sum())
     calls, balanced = scores[:, is_val] > thresholds[:, None], balancing_weights(val.attribute, val.positive)[None]
     candidates = pd.DataFrame({"scale": scales}).assign(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEAD_RATE', 'TRAINER_VERSION', 'targets', 'Trainer', 'learn_typical', 'fit']
 
-# %% ../../nbs/training/fit.ipynb #f5e937b5
+# %% ../../nbs/training/fit.ipynb #c8fd0c3c
 import math
 from collections.abc import Callable
 from dataclasses import asdict
@@ -26,7 +26,7 @@ from .checkpoint import Progress, resume, save_checkpoint, snapshot
 from .features import weights_digest
 from .inputs import training_vectors
 from .losses import Loss, class_weights, concept_weights
-from .plan import Plan
+from .plan import Plan, pace
 
 # %% ../../nbs/training/fit.ipynb #94344637
 def targets(table: pd.DataFrame, network: Network) -> tuple[Tensor, Tensor]:
@@ -45,7 +45,7 @@ def _check(table: pd.DataFrame, network: Network) -> None:
     if unknown := [name for name in design.concepts if train[name].isna().all()]:
         raise InputError(f"No training image has a label for {listing(unknown)}. Label some, or leave it out.")
 
-# %% ../../nbs/training/fit.ipynb #8232b669
+# %% ../../nbs/training/fit.ipynb #7f2a9973
 HEAD_RATE = 2e-3
 _REVISION_ROWS = 8192
 
@@ -72,9 +72,8 @@ class Trainer:
 
     def step(self, rows: Tensor, done: float) -> tuple[float, Tensor]:
         """Learn from `rows`, with the share `done` of all steps behind. Gives the loss and the concept scores."""
-        pace = done / 0.2 if done < 0.2 else (1 + math.cos(math.pi * (done - 0.2) / 0.8)) / 2
         for group, rate in zip(self.optimiser.param_groups, (HEAD_RATE, self.plan.learning_rate), strict=True):
-            group["lr"] = pace * rate
+            group["lr"] = pace(done) * rate
         concepts = self.concepts[rows]
         kept = (torch.rand(concepts.shape) >= self.plan.rehearsal).to(concepts.device)
         output = self.network.head(self.vectors(rows), concepts.masked_fill(kept, torch.nan))

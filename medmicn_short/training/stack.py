@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Recipe', 'train_stack']
 
-# %% ../../nbs/training/stack.ipynb #3aa3586f
+# %% ../../nbs/training/stack.ipynb #05a907bd
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from tqdm import tqdm
 
 from ..core.device import fast_dtype
 from ..data.attribute import Attribute
 from ..model.stack import Stack
+from .sweep_losses import attribute_loss, attribute_targets, clinical_loss, clinical_outputs
 
 # %% ../../nbs/training/stack.ipynb #8a51eb7c
 @dataclass(frozen=True)
@@ -36,23 +36,10 @@ class Recipe:
     weight_decay: float = 0.01
     mixed_precision: bool = True  # only where it needs no loss scaling, which would tie the models together
 
-# %% ../../nbs/training/stack.ipynb #cc23b031
-def _attribute_targets(attribute: Attribute) -> Tensor:
-    columns = torch.tensor(attribute.columns, dtype=torch.float32)
-    if attribute.groups:
-        return columns / (columns.mean(0) * columns.shape[1]).clamp_min(0.1)
-    return (columns - columns.mean()) / columns.std().clamp_min(1e-12)
-
-
-def _attribute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    """Per model; both arguments are (seeds, scales, k, n)."""
-    per_image = (outputs - targets).square() if outputs.shape[2] == 1 else -targets * outputs.log_softmax(2)
-    return per_image.sum(2).mean(2)
-
-# %% ../../nbs/training/stack.ipynb #2ce341be
+# %% ../../nbs/training/stack.ipynb #164979dc
 def train_stack(
     x: Tensor,
-    positive: Tensor,
+    label: Tensor,
     attribute: Attribute,
     scales: Sequence[float],
     seeds: Sequence[int],
@@ -62,10 +49,10 @@ def train_stack(
 ) -> Stack:
     """Train a model for each seed and scale on the rows of `x` (n, d), drawn in proportion to `row_weight`."""
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-    labels, targets = positive.float().to(x.device), _attribute_targets(attribute).to(x.device)
+    labels, targets = label.to(x.device), attribute_targets(attribute).to(x.device)
     weight = torch.tensor(clinical_weight or [1.0] * len(scales), device=x.device)
-    stack = Stack(x.shape[1], targets.shape[1], torch.tensor(scales).float(), generators, recipe.hidden, recipe.width)
-    stack.to(x.device)
+    sizes = recipe.hidden, recipe.width, clinical_outputs(label)
+    stack = Stack(x.shape[1], targets.shape[1], torch.tensor(scales).float(), generators, *sizes).to(x.device)
     groups: list[dict[str, Any]] = [
         {"params": [*stack.encoder.parameters(), *stack.clinical_head.parameters()]},
         {"params": stack.attribute_head.parameters(), "lr": recipe.learning_rate * recipe.attribute_speed},
@@ -80,8 +67,8 @@ def train_stack(
         with torch.autocast(x.device.type, torch.bfloat16) if bf16 else nullcontext():
             outputs = stack(x[rows].add_(noise.to(x.device), alpha=recipe.noise).mT[:, None])
         logits, guesses = (output.float() for output in outputs)
-        clinical = F.binary_cross_entropy_with_logits(logits, labels[rows][:, None].expand_as(logits), reduction="none")
-        loss = weight * clinical.mean(2) + recipe.attribute_weight * _attribute_loss(guesses, targets[rows].mT[:, None])
+        loss = weight * clinical_loss(logits, labels[rows])
+        loss = loss + recipe.attribute_weight * attribute_loss(guesses, targets[rows])
         optimiser.zero_grad()
         loss.sum().backward()
         optimiser.step()

@@ -1,0 +1,78 @@
+"""A sweep that tunes the backbone, disturbed in the ways that long jobs are."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+import torch
+from distributed import Client
+
+import medmicn_short as ms
+
+SWEEP = {"depth": "full", "epochs": 1, "image_size": 32, "n_scales": 3, "n_seeds": 2, "device": "cpu"}
+PATIENTS = 60
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not (value := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    return value
+
+
+def models_csv(**options):
+    return ms.audit_cohort(ms.load_cohort("phantom", patients=PATIENTS), **SWEEP, **options).models.to_csv()
+
+
+def units(cache):
+    return {(path.name, path.stat().st_mtime_ns) for path in cache.glob("sweeps/*/*.safetensors")}
+
+
+@pytest.fixture
+def start():
+    """Start Python processes with as many threads as ours, and kill them afterwards."""
+    with ExitStack() as stack:
+
+        def run(*arguments):
+            environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
+            process = stack.enter_context(subprocess.Popen([sys.executable, *map(str, arguments)], env=environment))
+            stack.callback(process.kill)
+            return process
+
+        yield run
+
+
+def test_disturbed_sweeps_give_the_same_models(tmp_path, monkeypatch, start):
+    monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path / "calm"))
+    undisturbed = models_csv()
+
+    monkeypatch.setenv("MEDMICN_CACHE", str(cache := tmp_path / "killed"))
+    job = start(
+        "-c", f"import medmicn_short as m; m.audit_cohort(m.load_cohort('phantom', patients={PATIENTS}), **{SWEEP})"
+    )
+    wait_for(lambda: len(units(cache)) >= 2)
+    job.kill()
+    job.wait()
+    finished = units(cache)
+    assert models_csv() == undisturbed
+    assert finished < units(cache)
+
+    monkeypatch.setenv("MEDMICN_CACHE", str(cache := tmp_path / "cluster"))
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    start("-m", "distributed.cli.dask_scheduler", *local, "--port", 0, "--scheduler-file", file := tmp_path / "s.json")
+    address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
+    workers = [start("-m", "distributed.cli.dask_worker", address, *local, "--no-nanny", "--nthreads", 1) for _ in "ab"]
+    with Client(address, set_as_default=False) as watcher, ThreadPoolExecutor() as pool:
+        watcher.wait_for_workers(2)
+        victim = next(name for name, pid in watcher.run(os.getpid).items() if pid == workers[0].pid)
+        sweep = pool.submit(models_csv, scheduler=address)
+        wait_for(lambda: sweep.done() or (units(cache) and watcher.processing()[victim]))
+        workers[0].kill()
+        assert len(units(cache)) < 8
+        assert sweep.result() == undisturbed
