@@ -21,7 +21,7 @@ from ..data.images import read_squares
 from ..model.backbone import BackboneSpec
 from ..training.features import batch_size_for, cached_rows, weights_digest
 
-# %% ../../nbs/concepts/heatmaps.ipynb #55bf2b49
+# %% ../../nbs/concepts/heatmaps.ipynb #a82e0261
 class Encoder(nn.Module):
     """Images to a unit vector for each patch."""
 
@@ -49,7 +49,9 @@ class Encoder(nn.Module):
 
     def apply_to(self, paths: Sequence[str], reduce: Callable[[Tensor], Tensor]) -> Tensor:
         """`reduce` of the images' patches, on the CPU."""
-        return torch.cat([reduce(self(part.to(self.device) / 255)).cpu() for part in self.windows(paths)])
+        # While the outer context is open, torch keeps the weights that it has cast, from one batch to the next.
+        with mixed_precision(self.device), torch.autocast(self.device.type, enabled=False):
+            return torch.cat([reduce(self(part.to(self.device) / 255)).cpu() for part in self.windows(paths)])
 
     def cached(self, paths: Sequence[str], reduce: Callable[[Tensor], Tensor], width: int, *key: object) -> Tensor:
         """`apply_to` as fp16 (n, width), through the cache. `key` must tell this `reduce` from every other."""
