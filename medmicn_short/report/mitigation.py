@@ -98,6 +98,9 @@ def mitigation_section(evidence: Evidence, remedy: Remedy, table: pd.DataFrame) 
             if remedy.meets_limit
             else f" No candidate met the limit of {remedy.limit:g} on validation data. This is the fairest usable one."
         )
-    return Section(
-        "Can it be mitigated?", [warning, result, _plot(table), table.assign(measure=table.measure.map(_MEASURES))]
+    basis = (
+        "Here the baseline is one model that averages its seeds' scores, so its AUC can differ a little from the mean "
+        "over seeds at the top of this report."
     )
+    named = table.assign(measure=table.measure.map(_MEASURES))
+    return Section("Can it be mitigated?", [warning, result, _plot(table), basis, named])
