@@ -28,9 +28,11 @@ lint: $(READY)
 		&& (cd "$$copy" && $(BIN)/nbdev-export) \
 		&& diff -r -x __pycache__ -x py.typed -x concept_sets "$$copy/medmicn_short" medmicn_short
 
+# nbconvert clears the outputs, because `nbdev-clean --clear-all` would also remove papermill's parameters tag.
 export: $(READY)
 	$(BIN)/ruff format nbs tests
-	$(BIN)/nbdev-clean --clear-all
+	$(BIN)/jupyter nbconvert --log-level WARN --clear-output nbs/*.ipynb nbs/*/*.ipynb
+	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 
 $(READY): pyproject.toml
