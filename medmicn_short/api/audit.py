@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .cases import baseline_predictions, cases_of, subject_of, with_known
+from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
 from .mitigation import Mitigation, mitigation_of
 from ..core.device import describe_device, pick_device
 from ..core.errors import InputError, choose, listing
@@ -33,8 +33,9 @@ from ..report.page import Report, Section
 from ..report.provenance import provenance, provenance_section
 from ..short.cases import Cases
 from ..short.evidence import Evidence, gather_evidence
+from ..short.folds import folds_of
 from ..short.mitigate import check_mitigation, find_remedy
-from ..short.sweep import check_sweep, patient_weights, run_sweep
+from ..short.sweep import check_sweep, join_sweeps, patient_weights, run_sweep
 from ..short.units import tuned_sweep
 from ..training.features import extract_features
 from ..training.tune import Course
@@ -118,6 +119,7 @@ def audit_cohort(
     scheduler: str | None = None,
     n_scales: int = 25,
     n_seeds: int = 5,
+    cross_fit: bool | None = None,
     min_auc: float | None = None,
     mitigate: str | None = None,
     fairness_limit: float | None = None,
@@ -139,14 +141,18 @@ def audit_cohort(
         cases[keep],
     )
     check_sweep(cases, n_scales, n_seeds)
+    cases = with_folds(cases, cross_fit, cohort.dealt_split and depth == "head", seed)
     if depth == "head":
         trunk = Backbone(spec).to(where)
         features, models = extract_features(cohort.table.image.tolist(), trunk), "small models trained on a frozen"
         sweep, devices = run_sweep(features, cases, n_scales, n_seeds, seed, where), [describe_device(where)]
     else:
-        course = _course(cohort, cases, spec, depth, epochs)
         models = f"models that tune {'all' if depth == 'full' else 'one stage'} of a"
-        sweep, devices = tuned_sweep(course, cases, n_scales, n_seeds, seed, device, scheduler)
+        tuned = [
+            tuned_sweep(_course(cohort, fold, spec, depth, epochs), fold, n_scales, n_seeds, seed, device, scheduler)
+            for fold in folds_of(cases)
+        ]
+        sweep, devices = join_sweeps(cases, [one for one, _ in tuned]), sorted({d for _, used in tuned for d in used})
     subject = subject_of(cohort, f"{models} {spec.name} at {spec.image_size} px")
     evidence, mitigation = gather_evidence(sweep, subject, min_auc, seed), None
     if method:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from .audit import Audit
-from .cases import baseline_predictions, cases_of, subject_of, with_known
+from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
 from ..core.device import pick_device
 from ..core.errors import InputError, listing
 from ..core.files import digest
@@ -83,6 +83,7 @@ def shortcut_test(
     top_k: int = 1,
     n_scales: int = 25,
     n_seeds: int = 5,
+    cross_fit: bool | None = None,
     min_auc: float | None = None,
     device: str | None = None,
 ) -> Audit:
@@ -93,8 +94,9 @@ def shortcut_test(
     cohort = with_known(cohort, name := cohort.attributes[0])
     x = x if len(cohort) == len(x) else x[cohort.table.image.astype(int).tolist()]
     subject = subject_of(cohort, "small models trained on the embeddings given, which stay frozen")
-    sweep = run_sweep(x, cases_of(cohort, name, attribute_kind, top_k), n_scales, n_seeds, seed, where)
+    cases = with_folds(cases_of(cohort, name, attribute_kind, top_k), cross_fit, cohort.dealt_split, seed)
+    sweep = run_sweep(x, cases, n_scales, n_seeds, seed, where)
     evidence = gather_evidence(sweep, subject, min_auc, seed)
     settings = {"top_k": top_k, "n_scales": n_scales, "n_seeds": n_seeds, "min_auc": min_auc, "seed": seed}
-    record = provenance(settings, digest(x.numpy(), cohort.table.to_csv()), where, started)
+    record = provenance(settings | {"cross_fit": cross_fit}, digest(x.numpy(), cohort.table.to_csv()), where, started)
     return Audit(evidence, baseline_predictions(cohort, evidence), record)

@@ -42,6 +42,7 @@ class ShortSweep(Parameters):
     stage: int | None = None
     n_scales: int = 25
     n_seeds: int = 5
+    cross_fit: bool | None = None
     min_auc: float | None = Field(None, ge=0, le=1)
     mitigate: str | None = None
     fairness_limit: float | None = None

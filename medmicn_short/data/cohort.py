@@ -48,6 +48,7 @@ class Cohort:
     masks: Callable[[str], Mapping[str, np.ndarray]] | None = None  # image path -> where a concept, or the task, is
     crop: float = 1.0  # the central share of the width and height that matters
     upright: bool = True  # whether the pictures have a way up
+    dealt_split: bool = False  # whether we dealt the split, so that an audit may rotate it
 
     @staticmethod
     def from_table(
@@ -205,6 +206,7 @@ def cohort_from_cells(
         tuple(concepts),
         notes=tuple(all_notes),
         written=written,
+        dealt_split=not roles.split,
     )
 
 

@@ -66,4 +66,6 @@ def with_test_table(
         cohort, table=joined, notes=(*cohort.notes, *notes), written={**cohort.written, **written}, masks=None
     )
     copies = leaked_copies(joined.image, joined.split)
-    return whole.keep(~copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split.")
+    return replace(whole, dealt_split=False).keep(
+        ~copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split."
+    )

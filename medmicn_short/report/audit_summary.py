@@ -39,6 +39,8 @@ def audit_summary(evidence: Evidence) -> dict[str, Any]:
             "synthetic": subject.synthetic,
             "images": len(cases.label),
             "patients": cases.patients,
+            "test_patients": cases.part("test").patients,
+            "cross_fitted": cases.fold is not None,
             "attribute_gap": None if cases.classes else cases.attribute.gap(cases.positive),
             "positive": None if cases.classes else subject.positive,
             "notes": subject.notes,

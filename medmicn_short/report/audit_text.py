@@ -120,12 +120,15 @@ def answer_section(evidence: Evidence) -> Section:
         "protective": f"Encoding {name} makes predictions of {subject.positive} fairer",
         "inconclusive": f"Inconclusive: this audit cannot tell whether {name} is a shortcut to {subject.positive}",
     }[evidence.verdict.verdict]
+    held_out = "kept out of training"
+    if evidence.cases.fold is not None:
+        held_out = "in three folds, each kept out of training in its turn"
     basis = (
         f"We trained {len(models)} models that differ in how much they encode {name}, using "
         f"{len(evidence.cases.label):,} "
         f"images of {evidence.cases.patients:,} patients ({subject.name}), and tested them on "
         f"{evidence.cases.part('test').patients:,} "
-        "patients kept out of training. The ordinary model, or baseline, has an AUC of "
+        f"patients {held_out}. The ordinary model, or baseline, has an AUC of "
         f"{models.auc[models.scale == 0].mean():.2f}."
     )
     answers = [_unfair_answer(evidence), f"Is a shortcut the cause? {_shortcut_answer(evidence)}", basis]
@@ -162,9 +165,12 @@ def statistics_section(evidence: Evidence) -> Section:
 def data_section(evidence: Evidence) -> Section:
     """Who was in the audit, and what was left out or assumed."""
     subject, attribute, rows = evidence.subject, evidence.cases.attribute, []
-    for split in ("train", "val", "test"):
+    names = {"train": "train", "val": "val", "test": "test"}
+    if evidence.cases.fold is not None:
+        names = {"test": "train and test, in turn", "val": "val"}
+    for split, name in names.items():
         part = evidence.cases.part(split)
-        rows.append((split, len(part.label), part.patients, part.positive.sum(), part[part.positive].patients))
+        rows.append((name, len(part.label), part.patients, part.positive.sum(), part[part.positive].patients))
     table = pd.DataFrame(rows, columns=["Split", "Images", "Patients", "Positive images", "Positive patients"])
     classes = f"The positive class is {subject.positive}."
     if evidence.cases.classes:

@@ -102,5 +102,7 @@ def mitigation_section(evidence: Evidence, remedy: Remedy, table: pd.DataFrame) 
         "Here the baseline is one model that averages its seeds' scores, so its AUC can differ a little from the mean "
         "over seeds at the top of this report."
     )
+    if evidence.cases.fold is not None:
+        basis += " Both are measured over the three folds. The saved model is that of the first."
     named = table.assign(measure=table.measure.map(_MEASURES))
     return Section("Can it be mitigated?", [warning, result, _plot(table), basis, named])

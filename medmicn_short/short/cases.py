@@ -24,9 +24,11 @@ class Cases:
     split: np.ndarray
     classes: tuple[str, ...] = ()  # empty where there are two
     top_k: int = 1  # of more classes, an answer is right if the true one is among this many likeliest
+    fold: np.ndarray | None = None  # if cross-fitted, the fold that tests each image; −1 for validation
 
     def __getitem__(self, rows: np.ndarray) -> "Cases":
-        return replace(self, **{name: getattr(self, name)[rows] for name in ("label", "attribute", "patient", "split")})
+        names = ["label", "attribute", "patient", "split"] + ["fold"] * (self.fold is not None)
+        return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
     @property
     def positive(self) -> np.ndarray:
@@ -40,6 +42,11 @@ class Cases:
     @property
     def patients(self) -> int:
         return len(np.unique(self.patient))
+
+    @property
+    def taught(self) -> "Cases":
+        """The cases that some model is trained on."""
+        return self.part("train" if self.fold is None else "test")
 
 # %% ../../nbs/short/cases.ipynb #b858fba9
 def class_rows(label: np.ndarray) -> list[np.ndarray]:

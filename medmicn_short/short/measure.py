@@ -52,5 +52,5 @@ def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Me
     models = pd.DataFrame({"scale": sweep.scale, "seed": sweep.seed, "auc": aucs[0], "encoding_error": errors[0]})
     models = models.assign(unfairness=gaps[0], kept=val_auc >= floor, val_auc=val_auc)
     lower = float(encoding_error(sweep.bound_probes, test.attribute)(everyone).mean())
-    upper = chance_error(sweep.cases.part("train").attribute, test.attribute)
+    upper = chance_error(sweep.cases.taught.attribute, test.attribute)
     return Measures(models, lower, upper, floor, errors[1:], gaps[1:], aucs[1:, baseline].mean(1))

@@ -22,8 +22,9 @@ from ..model.stack import Stack
 from .baseline import Baseline
 from .cases import Cases
 from .fairness import unfairness
+from .folds import folds_of, out_of_fold
 from .ranking import reweighted_auc
-from .sweep import gradient_scales, patient_weights, seed_streams
+from .sweep import gradient_scales, patient_weights, projected, seed_streams
 from ..training.stack import Recipe, train_stack
 
 # %% ../../nbs/short/mitigate.ipynb #1db4e53c
@@ -104,16 +105,19 @@ def find_remedy(
     device: torch.device,
 ) -> Remedy:
     """Train the candidates of `method` and choose one. Test images take no part."""
-    train, val, rows = cases.part("train"), cases.part("val"), torch.from_numpy(np.flatnonzero(cases.split == "train"))
     reversals = gradient_scales(15)[:7].tolist()
     scales = reversals if method == "reverse" and limit is None else [*(reversals if limit else []), 0.0]
-    projection, weights = Projection.fit(features, rows), torch.from_numpy(_row_weights(method, train, seed))
-    x, streams = projection(features).to(device), seed_streams(seed, min(n_seeds, MAX_ENSEMBLE))
-    with torch.enable_grad():
-        stack = train_stack(
-            x[rows], torch.from_numpy(train.positive), train.attribute, scales, streams, Recipe(), row_weight=weights
-        )
-    scores, is_val = stack.read_out(x)[0].mean(0).numpy(), cases.split == "val"
+    streams, val, is_val = seed_streams(seed, min(n_seeds, MAX_ENSEMBLE)), cases.part("val"), cases.split == "val"
+
+    def retrain(fold: Cases) -> tuple[Projection, Stack, np.ndarray]:
+        (projection, x, rows), train = projected(features, fold, device), fold.part("train")
+        label, weights = torch.from_numpy(train.positive), torch.from_numpy(_row_weights(method, train, seed))
+        with torch.enable_grad():
+            stack = train_stack(x[rows], label, train.attribute, scales, streams, Recipe(), row_weight=weights)
+        return projection, stack, stack.read_out(x)[0].mean(0).numpy()
+
+    (projection, *_), (stack, *_), outputs = zip(*map(retrain, folds_of(cases)), strict=True)
+    scores = out_of_fold(cases, outputs)
     thresholds = matched_thresholds(scores[:, is_val & cases.positive], baseline.calls[is_val & cases.positive].sum())
     calls, balanced = scores[:, is_val] > thresholds[:, None], balancing_weights(val.attribute, val.positive)[None]
     candidates = pd.DataFrame({"scale": scales}).assign(

@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['MAX_MODELS', 'gradient_scales', 'Sweep', 'check_sweep', 'patient_weights', 'seed_streams', 'probe_outputs',
-           'sweep_of', 'run_sweep']
+           'sweep_of', 'join_sweeps', 'projected', 'run_sweep']
 
 # %% ../../nbs/short/sweep.ipynb #c1172fbe
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,6 +19,7 @@ from ..data.splits import SPLITS
 from ..model.projection import Projection
 from .cases import Cases
 from .encoding import linear_probe
+from .folds import folds_of, out_of_fold
 from ..training.stack import Recipe, train_stack
 
 # %% ../../nbs/short/sweep.ipynb #e906be3b
@@ -45,11 +47,8 @@ class Sweep:
         """Every model's logits for one split."""
         return self.scores[..., self.cases.split == split]
 
-# %% ../../nbs/short/sweep.ipynb #a8536128
-def check_sweep(cases: Cases, n_scales: int, n_seeds: int) -> None:
-    """Refuse a sweep that cannot run."""
-    if n_scales < 3 or n_seeds < 1 or n_scales * n_seeds > MAX_MODELS:
-        raise InputError(f"A sweep needs n_scales ≥ 3 and n_seeds ≥ 1, and has at most {MAX_MODELS:,} models.")
+# %% ../../nbs/short/sweep.ipynb #e3f37b28
+def _check_fold(cases: Cases) -> None:
     for name in SPLITS:
         if len(set(cases.part(name).label)) < 2:
             raise InputError(f"The {name} split lacks a second class. Add patients, or choose a commoner task.")
@@ -61,7 +60,15 @@ def check_sweep(cases: Cases, n_scales: int, n_seeds: int) -> None:
             f"The {cases.attribute.name} must vary within both the train and the test split. Split otherwise."
         )
 
-# %% ../../nbs/short/sweep.ipynb #b8f654e0
+
+def check_sweep(cases: Cases, n_scales: int, n_seeds: int) -> None:
+    """Refuse a sweep that cannot run."""
+    if n_scales < 3 or n_seeds < 1 or n_scales * n_seeds > MAX_MODELS:
+        raise InputError(f"A sweep needs n_scales ≥ 3 and n_seeds ≥ 1, and has at most {MAX_MODELS:,} models.")
+    for fold in folds_of(cases):
+        _check_fold(fold)
+
+# %% ../../nbs/short/sweep.ipynb #c7681808
 def patient_weights(patient: np.ndarray) -> np.ndarray:
     """How often each training image is drawn."""
     _, owner, images = np.unique(patient, return_inverse=True, return_counts=True)
@@ -84,6 +91,24 @@ def sweep_of(cases: Cases, scales: np.ndarray, scores: np.ndarray, probes: np.nd
     seeds, (scores, swept) = np.arange(len(scores)), (np.concatenate(array[:, :-1]) for array in (scores, probes))
     return Sweep(cases, np.tile(scales, len(seeds)), np.repeat(seeds, len(scales)), scores, swept, probes[:, -1])
 
+# %% ../../nbs/short/sweep.ipynb #1147270e
+def join_sweeps(cases: Cases, sweeps: Sequence[Sweep]) -> Sweep:
+    """One record from those of the folds of `cases`."""
+    order = np.argsort(np.concatenate([np.flatnonzero(sweep.cases.split == "test") for sweep in sweeps]))
+    probes, bound_probes = (
+        np.concatenate([getattr(sweep, name) for sweep in sweeps], -1)[..., order]
+        for name in ("probes", "bound_probes")
+    )
+    scores = out_of_fold(cases, [sweep.scores for sweep in sweeps])
+    return Sweep(cases, sweeps[0].scale, sweeps[0].seed, scores, probes, bound_probes)
+
+# %% ../../nbs/short/sweep.ipynb #f4f57054
+def projected(features: Tensor, fold: Cases, device: torch.device) -> tuple[Projection, Tensor, Tensor]:
+    """A projection fitted on the fold's training images, all `features` through it, and the training rows."""
+    train = torch.from_numpy(np.flatnonzero(fold.split == "train"))
+    projection = Projection.fit(features, train)
+    return projection, projection(features).to(device), train
+
 
 def run_sweep(
     features: Tensor,
@@ -96,18 +121,22 @@ def run_sweep(
 ) -> Sweep:
     """Train `n_scales` × `n_seeds` models on `features` (n, d) and probe each."""
     check_sweep(cases, n_scales, n_seeds)
-    scales, train = gradient_scales(n_scales), torch.from_numpy(np.flatnonzero(cases.split == "train"))
-    x, taught = Projection.fit(features, train)(features).to(device), cases.part("train")
-    with torch.enable_grad():
-        stack = train_stack(
-            x[train],
-            torch.from_numpy(taught.label),
-            taught.attribute,
-            [*scales, 1],
-            seed_streams(seed, n_seeds),
-            recipe or Recipe(),
-            clinical_weight=[1] * n_scales + [0],
-            row_weight=torch.from_numpy(patient_weights(taught.patient)),
-        )
-    scores, encoded = stack.read_out(x)
-    return sweep_of(cases, scales, scores.numpy(), probe_outputs(encoded, cases))
+    scales = gradient_scales(n_scales)
+
+    def sweep(fold: Cases) -> Sweep:
+        (_, x, train), taught = projected(features, fold, device), fold.part("train")
+        with torch.enable_grad():
+            stack = train_stack(
+                x[train],
+                torch.from_numpy(taught.label),
+                taught.attribute,
+                [*scales, 1],
+                seed_streams(seed, n_seeds),
+                recipe or Recipe(),
+                clinical_weight=[1] * n_scales + [0],
+                row_weight=torch.from_numpy(patient_weights(taught.patient)),
+            )
+        scores, encoded = stack.read_out(x)
+        return sweep_of(fold, scales, scores.numpy(), probe_outputs(encoded, fold))
+
+    return join_sweeps(cases, [sweep(fold) for fold in folds_of(cases)])

@@ -24,7 +24,7 @@ def _trend(error: np.ndarray, unfairness: np.ndarray) -> tuple[float, float]:
         return np.nan, np.nan
     centred = error - error.mean()
     slope = centred @ unfairness / (centred @ centred)
-    return np.corrcoef(rankdata(error), rankdata(unfairness))[0, 1], -slope * np.ptp(error)
+    return np.corrcoef(rankdata([error, unfairness], axis=1))[0, 1], -slope * np.ptp(error)
 
 # %% ../../nbs/short/verdict.ipynb #687ad559
 def _bootstrap_trend(measures: Measures, rng: np.random.Generator) -> np.ndarray:
@@ -87,7 +87,7 @@ def decide(measures: Measures, cases: Cases, rng: np.random.Generator) -> Verdic
     rhos, effects = _bootstrap_trend(measures, rng)
     # An undefined draw counts against either finding.
     p_trend, p_opposite = ((1 + (~side).sum()) / (1 + len(rhos)) for side in (rhos < 0, rhos > 0))
-    p_association, reasons = association_p(cases.part("train")), _obstacles(measures, cases.part("test"))
+    p_association, reasons = association_p(cases.taught), _obstacles(measures, cases.part("test"))
     p_value = np.nan if reasons else max(p_trend, p_association)
     found = "shortcut" if p_value < ALPHA else "protective" if p_opposite < ALPHA / 2 else "no_evidence"
     rho_interval, effect_interval = (tuple(pd.Series(draws).quantile([0.025, 0.975])) for draws in (rhos, effects))
