@@ -7,7 +7,8 @@ __all__ = ['Audit', 'audit_cohort']
 
 # %% ../../nbs/api/audit.ipynb #b0769847
 import time
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +16,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .audited import Frozen, concepts_of
 from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
-from .mitigation import Mitigation, mitigation_of
+from .mitigation import Mitigation, mitigate_audit
+from .naming import Naming, name_shortcut
 from ..core.device import describe_device, pick_device
 from ..core.errors import InputError, choose, listing
 from ..core.files import plain
@@ -28,19 +31,20 @@ from ..report.audit_classes import class_table
 from ..report.audit_figures import figure_sections
 from ..report.audit_summary import audit_summary
 from ..report.audit_text import answer_section, data_section, limits_section, statistics_section
-from ..report.mitigation import mitigation_section, mitigation_summary
+from ..report.carriers import carriers_answer, carriers_summary
+from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary
 from ..report.page import Report, Section
-from ..report.provenance import provenance, provenance_section
+from ..report.provenance import AUTOMATIC, provenance, provenance_section
 from ..short.cases import Cases
 from ..short.evidence import Evidence, gather_evidence
 from ..short.folds import folds_of
-from ..short.mitigate import check_mitigation, find_remedy
-from ..short.sweep import check_sweep, join_sweeps, patient_weights, run_sweep
+from ..short.mitigate import check_mitigation
+from ..short.sweep import check_sweep, join_sweeps, patient_weights, sweep_folds
 from ..short.units import tuned_sweep
 from ..training.features import extract_features
 from ..training.tune import Course
 
-# %% ../../nbs/api/audit.ipynb #cbea9b34
+# %% ../../nbs/api/audit.ipynb #868b7ad1
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Report):
     """The result of a shortcut test."""
@@ -49,12 +53,16 @@ class Audit(Report):
     predictions: pd.DataFrame  # the baseline's: image, patient, split, label, predicted, score
     provenance: dict[str, Any]
     mitigation: Mitigation | None = None
+    naming: Naming | None = None
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
-        mitigation = self.mitigation and plain(mitigation_summary(self.mitigation.remedy, self.mitigation.comparison))
-        return audit_summary(self.evidence) | {"mitigation": mitigation, "provenance": self.provenance}
+        mitigation = self.mitigation and mitigation_summary(self.mitigation.remedy, self.mitigation.comparison)
+        named = carriers_summary(self.naming.carriers) if self.naming else {"carriers": None, "contributions": None}
+        return (
+            audit_summary(self.evidence) | plain(named | {"mitigation": mitigation}) | {"provenance": self.provenance}
+        )
 
     @property
     def models(self) -> pd.DataFrame:
@@ -63,25 +71,35 @@ class Audit(Report):
 
     @cached_property
     def sections(self) -> list[Section]:
-        """The report: answer, figures, statistics, data, limits, provenance."""
-        closing = [section(self.evidence) for section in (statistics_section, data_section, limits_section)]
+        """The report: answer, figures, carriers, remedy, statistics, data, limits, provenance."""
+        evidence, naming, done = self.evidence, self.naming, self.mitigation
+        through = [carriers_answer(naming.carriers, evidence.cases.attribute.name)] if naming else []
         return [
-            answer_section(self.evidence),
-            *figure_sections(self.evidence),
-            *([mitigation_section(self.evidence, done.remedy, done.comparison)] if (done := self.mitigation) else []),
-            *closing,
+            answer_section(evidence, through),
+            *figure_sections(evidence),
+            *(naming.sections(evidence) if naming else []),
+            *([mitigation_section(evidence, done.remedy, done.comparison)] if done else []),
+            *([alternatives_section(done.alternatives)] if done and done.alternatives is not None else []),
+            *(section(evidence) for section in (statistics_section, data_section, limits_section)),
             provenance_section(self.provenance),
         ]
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
-        comparison = {"mitigation": self.mitigation.comparison} if self.mitigation else {}
-        classes = {"classes": class_table(self.evidence)} if self.evidence.cases.classes else {}
-        return {"models": self.models, "predictions": self.predictions, **comparison, **classes}
+        tables: dict[str, pd.DataFrame | None] = {"models": self.models, "predictions": self.predictions}
+        if self.evidence.cases.classes:
+            tables["classes"] = class_table(self.evidence)
+        if naming := self.naming:
+            tables |= {"carriers": naming.carriers.parts, "rules": naming.rules, "changed": naming.changed}
+        if self.mitigation:
+            tables |= {"mitigation": self.mitigation.comparison, "remedies": self.mitigation.alternatives}
+        return {name: table for name, table in tables.items() if table is not None}
 
     def save(self, folder: str | Path) -> None:
         if self.mitigation:
             self.mitigation.model.save(Path(folder) / "model")
+        if self.naming:
+            self.naming.model.save(Path(folder) / "baseline_model")
         super().save(folder)
 
 # %% ../../nbs/api/audit.ipynb #d0a1173a
@@ -91,6 +109,12 @@ def _check_options(cases: Cases, depth: str, options: dict[str, Any]) -> None:
         raise InputError(f"`{tuning[0]}` is for depth stage or full. At depth head all models train at once.")
     if depth != "head" and options["mitigate"]:
         raise InputError("`mitigate` retrains the models of depth head. Use that depth, or leave `mitigate` out.")
+    if options["model"] == "blackbox" and (options["head"] or options["mitigate"] == "concepts"):
+        raise InputError("`head` and `mitigate = concepts` are for a concept model. Set `model` to micn.")
+    if options["model"] == "micn" and depth != "head":
+        raise InputError("The model micn is audited at depth head. Use that depth, or the model blackbox.")
+    if options["protect"] and options["mitigate"] != "concepts":
+        raise InputError("`protect` keeps concepts from removal. Set `mitigate` to concepts, or leave it out.")
     if cases.classes and (options["mitigate"] or options["resample"] != "none"):
         raise InputError(f"`resample` and `mitigate` need two classes, not {listing(cases.classes)}. Merge some.")
 
@@ -117,12 +141,15 @@ def audit_cohort(
     depth: str = "head",
     epochs: int | None = None,
     scheduler: str | None = None,
+    model: str = "blackbox",
+    head: str | None = None,
     n_scales: int = 25,
     n_seeds: int = 5,
     cross_fit: bool | None = None,
     min_auc: float | None = None,
     mitigate: str | None = None,
     fairness_limit: float | None = None,
+    protect: str | Sequence[str] | None = None,
     seed: int = 0,
     device: str | None = None,
 ) -> Audit:
@@ -134,18 +161,26 @@ def audit_cohort(
     attribute, method = choose("attribute", attribute, cohort.attributes), check_mitigation(mitigate, fairness_limit)
     cohort = with_known(cohort, attribute)
     cases = cases_of(cohort, attribute, attribute_kind, top_k)
-    _check_options(cases, depth, arguments | {"mitigate": method, "resample": resample})
+    model = choose("model", model, ["blackbox", "micn"])
+    _check_options(cases, depth, arguments | {"mitigate": method, "resample": resample, "model": model})
     keep = subsample(resample, cases.attribute, cases.positive, cases.split, gap, seed)
     cohort, cases = (
         cohort.keep(keep, f"{(~keep).sum():,} images were left out to make the cohort {resample}."),
         cases[keep],
     )
     check_sweep(cases, n_scales, n_seeds)
-    cases = with_folds(cases, cross_fit, cohort.dealt_split and depth == "head", seed)
+    concepts = concepts_of(cohort, head) if model == "micn" else None
+    wanted = [protect] if isinstance(protect, str) else protect or []
+    protected = [choose("concept to protect", name, concepts.parts) for name in wanted if concepts]
+    # Automatic labels were fitted on the training patients, who therefore cannot be tested.
+    usual = cohort.dealt_split and depth == "head" and not (concepts and cohort.automatic_concepts)
+    cases, naming, mitigation = with_folds(cases, cross_fit, usual, seed), None, None
     if depth == "head":
         trunk = Backbone(spec).to(where)
-        features, models = extract_features(cohort.table.image.tolist(), trunk), "small models trained on a frozen"
-        sweep, devices = run_sweep(features, cases, n_scales, n_seeds, seed, where), [describe_device(where)]
+        frozen = Frozen(cohort, trunk, extract_features(cohort.table.image.tolist(), trunk), concepts, seed)
+        sweep, folds = sweep_folds(frozen.features, cases, n_scales, n_seeds, seed, where, concepts=concepts)
+        kind = f"concept models with the {concepts.head} head" if concepts else "models"
+        models, devices = f"small {kind} trained on a frozen", [describe_device(where)]
     else:
         models = f"models that tune {'all' if depth == 'full' else 'one stage'} of a"
         tuned = [
@@ -153,10 +188,15 @@ def audit_cohort(
             for fold in folds_of(cases)
         ]
         sweep, devices = join_sweeps(cases, [one for one, _ in tuned]), sorted({d for _, used in tuned for d in used})
-    subject = subject_of(cohort, f"{models} {spec.name} at {spec.image_size} px")
-    evidence, mitigation = gather_evidence(sweep, subject, min_auc, seed), None
+    if concepts and cohort.automatic_concepts:
+        cohort = replace(cohort, notes=(*cohort.notes, AUTOMATIC))
+    evidence = gather_evidence(
+        sweep, subject_of(cohort, f"{models} {spec.name} at {spec.image_size} px"), min_auc, seed
+    )
+    if concepts:
+        naming = name_shortcut(frozen, folds, evidence)
     if method:
-        remedy = find_remedy(features, cases, evidence.baseline, method, fairness_limit, n_seeds, seed, where)
-        mitigation = mitigation_of(remedy, evidence, cohort, trunk, seed)
+        mitigation = mitigate_audit(frozen, evidence, naming, method, fairness_limit, protected, n_seeds)
     record = provenance({"dataset": cohort.name, "task": cohort.task} | arguments, cohort.fingerprint(), where, started)
-    return Audit(evidence, baseline_predictions(cohort, evidence), record | {"device": "; ".join(devices)}, mitigation)
+    record["device"] = "; ".join(devices)
+    return Audit(evidence, baseline_predictions(cohort, evidence), record, mitigation, naming)

@@ -8,7 +8,7 @@ __all__ = ['ShortSweep', 'TrainMicn', 'LabelConcepts']
 # %% ../../nbs/api/jobs.ipynb #f183294d
 import time
 from pathlib import Path
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 from pydantic import Field
 
@@ -38,7 +38,8 @@ class ShortSweep(Parameters):
     depth: str = "head"
     epochs: int | None = None
     scheduler: str | None = None
-    model: Literal["blackbox"] = "blackbox"
+    model: str = "blackbox"
+    head: str | None = None
     stage: int | None = None
     n_scales: int = 25
     n_seeds: int = 5
@@ -46,6 +47,7 @@ class ShortSweep(Parameters):
     min_auc: float | None = Field(None, ge=0, le=1)
     mitigate: str | None = None
     fairness_limit: float | None = None
+    protect: list[str] | None = None
     test_table: str | None = None
     out_dir: str = "results/short_sweep"
 

@@ -50,7 +50,7 @@ class Parameters(BaseModel):
     device: str | None = None
     out_dir: str = "results"
 
-    @field_validator("concepts", mode="before")
+    @field_validator("concepts", "protect", mode="before", check_fields=False)
     @classmethod
     def _split_names(cls, value: Any) -> Any:
         return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value

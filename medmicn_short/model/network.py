@@ -38,6 +38,7 @@ class Design:
     semantics: str = "dcr"
     tnorm: str = "godel"
     ensemble: int = 0  # for a model from an audit, how many of its small networks stand side by side
+    offset: float = 0.0  # for a rulebook from an audit, the log odds that its threshold adds to the positive class
 
     def make_head(self) -> Head:
         sizes = WIDTH, len(self.concepts), len(self.classes)
@@ -45,7 +46,7 @@ class Design:
             return (Fused if self.head == "fused" else DCR)(*sizes, self.semantics, self.tnorm)
         if self.head == "blackbox":
             return BlackBox(WIDTH, len(self.classes))
-        return Rulebook(*sizes) if self.head == "rulebook" else Bottleneck(*sizes)
+        return Rulebook(*sizes, self.offset) if self.head == "rulebook" else Bottleneck(*sizes)
 
 # %% ../../nbs/model/network.ipynb #9f093874
 class FrozenNeck(nn.Module):

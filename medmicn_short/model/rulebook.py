@@ -6,6 +6,7 @@
 __all__ = ['RULES_PER_CLASS', 'LONGEST_RULE', 'ALWAYS', 'NEVER', 'FLOOR', 'Rule', 'Rulebook']
 
 # %% ../../nbs/model/rulebook.ipynb #f761aead
+import math
 from dataclasses import dataclass
 
 import torch
@@ -111,8 +112,9 @@ class Rulebook(Head):
     rules: Tensor  # (classes, rules, literals)
     precedence: Tensor  # (classes,): of tied classes, the highest wins
 
-    def __init__(self, features: int, concepts: int, classes: int) -> None:
+    def __init__(self, features: int, concepts: int, classes: int, offset: float = 0.0) -> None:
         super().__init__()
+        self.offset = offset  # log odds added to the last class: the threshold of a model from an audit
         self.scores = nn.Linear(features, concepts)
         self.register_buffer("rules", torch.full((classes, RULES_PER_CLASS, LONGEST_RULE), NEVER))
         self.register_buffer("precedence", torch.arange(classes))
@@ -122,6 +124,13 @@ class Rulebook(Head):
         used = self.rules.new_zeros(*self.rules.shape[:2], 2 + 2 * self.scores.out_features).scatter(2, self.rules, 1)
         required, forbidden = used[..., 2:].chunk(2, -1)
         return required - forbidden
+
+    def set_signs(self, signs: Tensor) -> None:
+        """Take the rules that `signs` would give."""
+        self.rules.fill_(NEVER)
+        for index, slot in signs.any(2).nonzero().tolist():
+            rule = 2 + torch.cat([signs[index, slot] > 0, signs[index, slot] < 0]).nonzero()[:, 0]
+            self.rules[index, slot] = nn.functional.pad(rule, (0, LONGEST_RULE - len(rule)), value=ALWAYS)
 
     def holds(self, concepts: Tensor) -> Tensor:
         """(n, classes, rules): whether each literal of a rule is more true than false."""
@@ -141,8 +150,10 @@ class Rulebook(Head):
         concepts = impose(concept_logits, imposed)
         strengths = _literals(concepts.double())[:, self.rules].prod(3)
         truth = strengths.sum(2)
-        winner = torch.where(truth == truth.amax(1, keepdim=True), self.precedence, -1).argmax(1)
-        logits = (truth + FLOOR).log().float() + 1e-4 * nn.functional.one_hot(winner, len(self.rules))
+        votes = truth.clone()
+        votes[:, -1] += math.expm1(self.offset) * (truth[:, -1] + FLOOR)
+        winner = torch.where(votes == votes.amax(1, keepdim=True), self.precedence, -1).argmax(1)
+        logits = (votes + FLOOR).log().float() + 1e-4 * nn.functional.one_hot(winner, len(self.rules))
         offered = strengths.masked_fill(self.rules[..., 0] == NEVER, -1)[torch.arange(len(f)), winner]
         rule = self.signs()[winner, offered.argmax(1)]
         return Output(logits, concept_logits, concepts, truth, self.holds(concepts).any(2), rule)

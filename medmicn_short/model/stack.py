@@ -61,10 +61,14 @@ class Stack(nn.Module):
             linear(width, hidden), nn.ReLU(inplace=True), linear(hidden, attribute_outputs)
         )
 
+    def clinical(self, representation: Tensor) -> Tensor:
+        """Logits (seeds, scales, 1 or classes, n)."""
+        return self.clinical_head(representation)
+
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Clinical logits (seeds, scales, [classes,] n) and the attribute head's outputs (seeds, scales, k, n)."""
         representation = self.encoder(x)
-        logits = self.clinical_head(representation).squeeze(2)
+        logits = self.clinical(representation).squeeze(2)
         return logits, self.attribute_head(scale_gradient(representation, self.scales))
 
     @torch.no_grad()
@@ -75,6 +79,6 @@ class Stack(nn.Module):
         for start in range(0, len(x), 512):
             rows = slice(start, start + 512)
             encoded[..., rows] = part = self.encoder(x[rows].T.expand(seeds, 1, -1, -1))
-            logits = self.clinical_head(part)
+            logits = self.clinical(part)
             scores[..., rows] = logits.log_softmax(2) if classes > 1 else logits
         return scores.squeeze(2), encoded

@@ -7,6 +7,8 @@ __all__ = ['span_of', 'p_text', 'right_answer', 'rate_clause', 'answer_section',
            'limits_section']
 
 # %% ../../nbs/report/audit_text.ipynb #bfad062a
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -111,8 +113,8 @@ def _shortcut_answer(evidence: Evidence) -> str:
     return f"There is no evidence of it. {why} ({numbers}).{other}{_sensitivity(evidence)}"
 
 # %% ../../nbs/report/audit_text.ipynb #7bddb725
-def answer_section(evidence: Evidence) -> Section:
-    """The report's opening."""
+def answer_section(evidence: Evidence, further: Sequence[str] = ()) -> Section:
+    """The report's opening, with any `further` answers."""
     subject, name, models = evidence.subject, evidence.cases.attribute.name, evidence.measures.models
     headline = {
         "shortcut": f"Shortcut found: {name} is used to predict {subject.positive}",
@@ -131,7 +133,7 @@ def answer_section(evidence: Evidence) -> Section:
         f"patients {held_out}. The ordinary model, or baseline, has an AUC of "
         f"{models.auc[models.scale == 0].mean():.2f}."
     )
-    answers = [_unfair_answer(evidence), f"Is a shortcut the cause? {_shortcut_answer(evidence)}", basis]
+    answers = [_unfair_answer(evidence), f"Is a shortcut the cause? {_shortcut_answer(evidence)}", *further, basis]
     return Section(f"{SYNTHETIC} {headline}" if subject.synthetic else headline, answers)
 
 # %% ../../nbs/report/audit_text.ipynb #0afbb3bd

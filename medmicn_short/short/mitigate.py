@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['METHODS', 'AFFORDABLE', 'WRECKED', 'check_mitigation', 'matched_thresholds', 'choose_candidate', 'Remedy',
-           'find_remedy']
+           'judge_candidates', 'find_remedy']
 
 # %% ../../nbs/short/mitigate.ipynb #fa6fef9d
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,8 +25,8 @@ from .cases import Cases
 from .fairness import unfairness
 from .folds import folds_of, out_of_fold
 from .ranking import reweighted_auc
-from .sweep import gradient_scales, patient_weights, projected, seed_streams
-from ..training.stack import Recipe, train_stack
+from .sweep import Fitted, fit_fold, gradient_scales, patient_weights, seed_streams
+from ..training.concept_stack import Concepts
 
 # %% ../../nbs/short/mitigate.ipynb #1db4e53c
 METHODS = ("subsample", "reweight", "reverse")
@@ -39,7 +40,7 @@ def check_mitigation(method: str | None, limit: float | None) -> str | None:
         return None
     if limit is not None and not limit > 0:
         raise InputError(f"fairness_limit must be above 0, not {limit}.")
-    return choose("mitigate", method, METHODS)
+    return choose("mitigate", method, (*METHODS, "concepts"))
 
 
 def _row_weights(method: str, train: Cases, seed: int) -> np.ndarray:
@@ -74,7 +75,7 @@ def choose_candidate(candidates: pd.DataFrame, limit: float | None) -> int:
         return int(cost[fair].fillna(0).idxmin())
     return int(candidates.val_unfairness[~(cost > WRECKED)].idxmin())
 
-# %% ../../nbs/short/mitigate.ipynb #687f8151
+# %% ../../nbs/short/mitigate.ipynb #b556d595
 @dataclass(frozen=True, eq=False)
 class Remedy:
     """The chosen model: column `chosen` of `stack`, after `projection`."""
@@ -87,11 +88,30 @@ class Remedy:
     threshold: float
     projection: Projection
     stack: Stack
+    dropped: tuple[str, ...] = ()  # the concepts, or the bypass, that it does without
 
     @property
     def meets_limit(self) -> bool | None:
         """Whether the validation unfairness is within the limit, if there is one."""
         return None if self.limit is None else bool(self.candidates.val_unfairness[self.chosen] <= self.limit)
+
+
+def judge_candidates(
+    method: str, limit: float | None, folds: Sequence[Fitted], cases: Cases, baseline: Baseline
+) -> list[Remedy]:
+    """Each column of the `folds`' stacks as a remedy, at the baseline's sensitivity on validation data."""
+    scores = out_of_fold(cases, [fitted.stack.read_out(fitted.x)[0].mean(0).numpy() for fitted in folds])
+    val, is_val, stack = cases.part("val"), cases.split == "val", folds[0].stack.cpu()
+    thresholds = matched_thresholds(scores[:, is_val & cases.positive], baseline.calls[is_val & cases.positive].sum())
+    calls, balanced = scores[:, is_val] > thresholds[:, None], balancing_weights(val.attribute, val.positive)[None]
+    table = pd.DataFrame({"scale": stack.scales.flatten().tolist()}).assign(
+        val_auc=[reweighted_auc(one[is_val], val.positive, balanced)[0] for one in scores],
+        val_unfairness=unfairness(calls, val.positive, val.attribute, np.ones_like(balanced))[0],
+    )
+    return [
+        Remedy(method, limit, table, index, scores[index], float(thresholds[index]), folds[0].projection, stack)
+        for index in table.index
+    ]
 
 
 def find_remedy(
@@ -103,26 +123,14 @@ def find_remedy(
     n_seeds: int,
     seed: int,
     device: torch.device,
+    concepts: Concepts | None = None,
 ) -> Remedy:
     """Train the candidates of `method` and choose one. Test images take no part."""
-    reversals = gradient_scales(15)[:7].tolist()
+    reversals, streams = gradient_scales(15)[:7].tolist(), seed_streams(seed, min(n_seeds, MAX_ENSEMBLE))
     scales = reversals if method == "reverse" and limit is None else [*(reversals if limit else []), 0.0]
-    streams, val, is_val = seed_streams(seed, min(n_seeds, MAX_ENSEMBLE)), cases.part("val"), cases.split == "val"
-
-    def retrain(fold: Cases) -> tuple[Projection, Stack, np.ndarray]:
-        (projection, x, rows), train = projected(features, fold, device), fold.part("train")
-        label, weights = torch.from_numpy(train.positive), torch.from_numpy(_row_weights(method, train, seed))
-        with torch.enable_grad():
-            stack = train_stack(x[rows], label, train.attribute, scales, streams, Recipe(), row_weight=weights)
-        return projection, stack, stack.read_out(x)[0].mean(0).numpy()
-
-    (projection, *_), (stack, *_), outputs = zip(*map(retrain, folds_of(cases)), strict=True)
-    scores = out_of_fold(cases, outputs)
-    thresholds = matched_thresholds(scores[:, is_val & cases.positive], baseline.calls[is_val & cases.positive].sum())
-    calls, balanced = scores[:, is_val] > thresholds[:, None], balancing_weights(val.attribute, val.positive)[None]
-    candidates = pd.DataFrame({"scale": scales}).assign(
-        val_auc=[reweighted_auc(one[is_val], val.positive, balanced)[0] for one in scores],
-        val_unfairness=unfairness(calls, val.positive, val.attribute, np.ones_like(balanced))[0],
-    )
-    best = choose_candidate(candidates, limit)
-    return Remedy(method, limit, candidates, best, scores[best], float(thresholds[best]), projection, stack.cpu())
+    folds = [
+        fit_fold(features, fold, scales, streams, device, concepts, _row_weights(method, fold.part("train"), seed))
+        for fold in folds_of(cases)
+    ]
+    remedies = judge_candidates(method, limit, folds, cases, baseline)
+    return remedies[choose_candidate(remedies[0].candidates, limit)]

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_MODELS', 'gradient_scales', 'Sweep', 'check_sweep', 'patient_weights', 'seed_streams', 'probe_outputs',
-           'sweep_of', 'join_sweeps', 'projected', 'run_sweep']
+           'sweep_of', 'join_sweeps', 'Fitted', 'fit_fold', 'sweep_folds', 'run_sweep']
 
 # %% ../../nbs/short/sweep.ipynb #c1172fbe
 from collections.abc import Sequence
@@ -17,9 +17,11 @@ from torch import Tensor
 from ..core.errors import InputError, listing
 from ..data.splits import SPLITS
 from ..model.projection import Projection
+from ..model.stack import Stack
 from .cases import Cases
 from .encoding import linear_probe
 from .folds import folds_of, out_of_fold
+from ..training.concept_stack import Concepts, train_concept_stack
 from ..training.stack import Recipe, train_stack
 
 # %% ../../nbs/short/sweep.ipynb #e906be3b
@@ -102,12 +104,61 @@ def join_sweeps(cases: Cases, sweeps: Sequence[Sweep]) -> Sweep:
     scores = out_of_fold(cases, [sweep.scores for sweep in sweeps])
     return Sweep(cases, sweeps[0].scale, sweeps[0].seed, scores, probes, bound_probes)
 
-# %% ../../nbs/short/sweep.ipynb #f4f57054
-def projected(features: Tensor, fold: Cases, device: torch.device) -> tuple[Projection, Tensor, Tensor]:
-    """A projection fitted on the fold's training images, all `features` through it, and the training rows."""
-    train = torch.from_numpy(np.flatnonzero(fold.split == "train"))
-    projection = Projection.fit(features, train)
-    return projection, projection(features).to(device), train
+# %% ../../nbs/short/sweep.ipynb #cc7dc5cf
+@dataclass(frozen=True, eq=False)
+class Fitted:
+    """A trained stack, with all images as it sees them."""
+
+    fold: Cases
+    projection: Projection
+    x: Tensor
+    stack: Stack
+
+
+def fit_fold(
+    features: Tensor,
+    fold: Cases,
+    scales: Sequence[float],
+    streams: Sequence[int],
+    device: torch.device,
+    concepts: Concepts | None = None,
+    row_weight: np.ndarray | None = None,
+    clinical_weight: Sequence[float] | None = None,
+    recipe: Recipe | None = None,
+) -> Fitted:
+    """Fit a projection and a stack on the training images of `fold`: black boxes, unless there are `concepts`."""
+    rows, train = torch.from_numpy(np.flatnonzero(fold.split == "train")), fold.part("train")
+    projection, chances = (
+        Projection.fit(features, rows),
+        patient_weights(train.patient) if row_weight is None else row_weight,
+    )
+    x, weights = projection(features).to(device), (clinical_weight, torch.from_numpy(chances))
+    task = x[rows], torch.from_numpy(train.label), train.attribute
+    with torch.enable_grad():
+        if concepts:
+            return Fitted(fold, projection, x, train_concept_stack(*task, concepts[rows], scales, streams, *weights))
+        return Fitted(fold, projection, x, train_stack(*task, scales, streams, recipe or Recipe(), *weights))
+
+# %% ../../nbs/short/sweep.ipynb #3b335961
+def sweep_folds(
+    features: Tensor,
+    cases: Cases,
+    n_scales: int,
+    n_seeds: int,
+    seed: int,
+    device: torch.device,
+    recipe: Recipe | None = None,
+    concepts: Concepts | None = None,
+) -> tuple[Sweep, list[Fitted]]:
+    """Train `n_scales` × `n_seeds` models on `features` (n, d) and probe each. Gives each fold's stack too."""
+    check_sweep(cases, n_scales, n_seeds)
+    scales, streams, sweeps, folds = gradient_scales(n_scales), seed_streams(seed, n_seeds), [], []
+    for fold in folds_of(cases):
+        fitted = fit_fold(features, fold, [*scales, 1], streams, device, concepts, None, [1] * n_scales + [0], recipe)
+        scores, encoded = fitted.stack.read_out(fitted.x)
+        sweeps.append(sweep_of(fold, scales, scores.numpy(), probe_outputs(encoded, fold)))
+        folds.append(fitted)
+    return join_sweeps(cases, sweeps), folds
 
 
 def run_sweep(
@@ -119,24 +170,5 @@ def run_sweep(
     device: torch.device,
     recipe: Recipe | None = None,
 ) -> Sweep:
-    """Train `n_scales` × `n_seeds` models on `features` (n, d) and probe each."""
-    check_sweep(cases, n_scales, n_seeds)
-    scales = gradient_scales(n_scales)
-
-    def sweep(fold: Cases) -> Sweep:
-        (_, x, train), taught = projected(features, fold, device), fold.part("train")
-        with torch.enable_grad():
-            stack = train_stack(
-                x[train],
-                torch.from_numpy(taught.label),
-                taught.attribute,
-                [*scales, 1],
-                seed_streams(seed, n_seeds),
-                recipe or Recipe(),
-                clinical_weight=[1] * n_scales + [0],
-                row_weight=torch.from_numpy(patient_weights(taught.patient)),
-            )
-        scores, encoded = stack.read_out(x)
-        return sweep_of(fold, scales, scores.numpy(), probe_outputs(encoded, fold))
-
-    return join_sweeps(cases, [sweep(fold) for fold in folds_of(cases)])
+    """The record of a sweep of black boxes."""
+    return sweep_folds(features, cases, n_scales, n_seeds, seed, device, recipe)[0]

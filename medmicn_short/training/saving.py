@@ -22,7 +22,7 @@ from ..model.network import Design, Network
 from .checkpoint import snapshot
 
 # %% ../../nbs/training/saving.ipynb #5abeb9eb
-MODEL_FORMAT = 1
+MODEL_FORMAT = 2  # 1 had no `Design.offset`, and reads as if it were 0
 
 
 class Origin(BaseModel):
