@@ -11,13 +11,16 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from medmicn_short.api.audit import Audit as Audit
     from medmicn_short.api.audit import audit_cohort as audit_cohort
     from medmicn_short.api.classifier import Classifier as Classifier
     from medmicn_short.api.classifier import load_model as load_model
     from medmicn_short.api.embeddings import shortcut_test as shortcut_test
     from medmicn_short.api.evaluate import evaluate_classifier as evaluate_classifier
+    from medmicn_short.api.explorer import explore as explore
+    from medmicn_short.api.fairness import fairness_report as fairness_report
     from medmicn_short.api.label import label_concepts as label_concepts
+    from medmicn_short.api.own import audit_model as audit_model
+    from medmicn_short.api.result import Audit as Audit
     from medmicn_short.api.train import train_classifier as train_classifier
     from medmicn_short.concepts.examples import draw_examples as draw_examples
     from medmicn_short.concepts.generate import generate_concepts as generate_concepts
@@ -32,9 +35,12 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api/package.ipynb #949dff7d
 _HOMES = {
-    "Audit": "api.audit",
+    "Audit": "api.result",
+    "audit_model": "api.own",
     "audit_cohort": "api.audit",
     "shortcut_test": "api.embeddings",
+    "fairness_report": "api.fairness",
+    "explore": "api.explorer",
     "Classifier": "api.classifier",
     "load_model": "api.classifier",
     "train_classifier": "api.train",

@@ -17,6 +17,7 @@ def test_phantom_is_the_default_and_is_called_synthetic(run_report, tmp_path):
     models = pd.read_csv(tmp_path / "out/models.csv")
     assert len(models) == 18 and {"scale", "seed", "auc", "encoding_error", "unfairness", "kept"} <= set(models)
     assert len(list((tmp_path / "out/figures").glob("*.svg"))) == 6
+    assert {"age", "sex", "age × sex"} < set(pd.read_csv(tmp_path / "out/groups.csv").attribute)
     cells = json.loads((tmp_path / "out.ipynb").read_text())["cells"]
     first = next(output for cell in cells for output in cell.get("outputs", []))
     assert first["data"]["text/plain"][0].startswith("Synthetic data")

@@ -7,6 +7,7 @@ __all__ = ['shortcut_test']
 
 # %% ../../nbs/api/embeddings.ipynb #fc147357
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,15 +15,18 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .audit import Audit
-from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
+from .cases import baseline_predictions, cases_of, own_notes, subject_of, with_folds, with_known
+from .groups import questions_of
+from .result import Audit, audited_groups
 from ..core.device import pick_device
 from ..core.errors import InputError, listing
 from ..core.files import digest
 from ..data.cohort import Cohort, Roles, cohort_from_cells
-from ..data.table import cell_text
+from ..data.table import array_cells
+from ..data.values import parse_scores
 from ..report.provenance import provenance
 from ..short.evidence import gather_evidence
+from ..short.placed import place
 from ..short.sweep import run_sweep
 
 # %% ../../nbs/api/embeddings.ipynb #53d31a35
@@ -58,12 +62,9 @@ def _as_cohort(
         if values is None:
             del names[role]
             continue
-        array = np.asarray(values.cpu() if isinstance(values, Tensor) else values, dtype=object)
-        if array.shape not in ((count,), (count, 1)):
-            raise InputError(f"`{role}` has the shape {array.shape}, but there are {count:,} rows of features.")
         if names[role] in cells:
             raise InputError(f"Two arguments are both named '{names[role]}'. Rename one, or pass plain arrays.")
-        cells[names[role]] = pd.Series([cell_text(value).strip() for value in array.ravel()], dtype=object)
+        cells[names[role]] = array_cells(values, role, count)
     roles = Roles("image", names["label"], names.get("patient"), names.get("split"), [names["attribute"]])
     return cohort_from_cells("embeddings", cells, cells.image, roles, seed=seed, positive=positive, uncertain=uncertain)
 
@@ -85,18 +86,34 @@ def shortcut_test(
     n_seeds: int = 5,
     cross_fit: bool | None = None,
     min_auc: float | None = None,
+    scores: Any = None,
+    threshold: float | None = None,
+    margin: float | None = None,
     device: str | None = None,
 ) -> Audit:
-    """Test whether models trained on `features` (n, d) use `attribute` as a shortcut to `label`."""
+    """Test whether models trained on `features` (n, d) use `attribute` as a shortcut to `label`.
+
+    `scores` are those of the model that the features are from, to be shown among the sweep's.
+    """
     started, where, x = time.perf_counter(), pick_device(device), _as_features(features)
     columns = {"label": label, "attribute": attribute, "patient": patient, "split": split}
-    cohort = _as_cohort(len(x), columns, attribute_name, positive, uncertain, seed)
-    cohort = with_known(cohort, name := cohort.attributes[0])
-    x = x if len(cohort) == len(x) else x[cohort.table.image.astype(int).tolist()]
-    subject = subject_of(cohort, "small models trained on the embeddings given, which stay frozen")
-    cases = with_folds(cases_of(cohort, name, attribute_kind, top_k), cross_fit, cohort.dealt_split, seed)
+    cohort, given = _as_cohort(len(x), columns, attribute_name, positive, uncertain, seed), scores is not None
+    if len(cohort.classes) > 2 and (given or margin is not None):
+        raise InputError("`scores` and `margin` need two classes. Take one class against the rest.")
+    if threshold is not None and not given:
+        raise InputError("`threshold` is for your model's `scores`. Give them too, or leave it out.")
+    scores = parse_scores(array_cells(scores, "scores", len(x))).to_numpy() if given else None
+    cohort, questions = with_known(cohort, name := cohort.attributes[0]), questions_of([], None, None, margin)
+    rows = cohort.table.image.astype(int).tolist()
+    x = x if len(cohort) == len(x) else x[rows]
+    cases = with_folds(cases_of(cohort, name, attribute_kind, top_k), cross_fit, cohort.dealt_split and not given, seed)
     sweep = run_sweep(x, cases, n_scales, n_seeds, seed, where)
-    evidence = gather_evidence(sweep, subject, min_auc, seed)
+    placed = place(scores[rows], threshold, x, cases) if given else None
+    subject = subject_of(cohort, "small models trained on the embeddings given, which stay frozen")
+    subject = replace(subject, access="embeddings", notes=(*cohort.notes, *own_notes(cohort, placed)))
+    evidence = replace(gather_evidence(sweep, subject, min_auc, seed), own=placed)
     settings = {"top_k": top_k, "n_scales": n_scales, "n_seeds": n_seeds, "min_auc": min_auc, "seed": seed}
-    record = provenance(settings | {"cross_fit": cross_fit}, digest(x.numpy(), cohort.table.to_csv()), where, started)
-    return Audit(evidence, baseline_predictions(cohort, evidence), record)
+    settings |= {"cross_fit": cross_fit, "threshold": threshold, "margin": margin}
+    record = provenance(settings, digest(x.numpy(), cohort.table.to_csv()), where, started)
+    groups = audited_groups(cohort, evidence, questions)
+    return Audit(evidence, baseline_predictions(cohort, evidence), record, subgroups=groups)

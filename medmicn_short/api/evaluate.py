@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 
 from .classifier import Classifier
+from .groups import Subgroups, subgroups_of
 from ..core.errors import InputError, listing
 from ..core.files import plain
 from ..data.cohort import Cohort, class_titles
@@ -50,11 +51,13 @@ class Evaluation(Report):
     assessment: Assessment
     predictions: pd.DataFrame  # image, patient, split, label, predicted, probability
     provenance: dict[str, Any]
+    subgroups: Subgroups | None = None
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         measured = {name: getattr(self.assessment, name) for name in ("concepts", "interventions", "pointing")}
-        return {"predictions": self.predictions, "rules": self.model.rules, **measured}
+        groups = {"groups": self.subgroups.table} if self.subgroups else {}
+        return {"predictions": self.predictions, "rules": self.model.rules, **measured, **groups}
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -64,6 +67,7 @@ class Evaluation(Report):
             "test": assessment.test,
             "alignment": assessment.alignment,
             "explanations_drive_prediction": assessment.driven,
+            "fairness": self.subgroups and self.subgroups.findings,
             "pointing": assessment.pointing.to_dict("records"),
             "model": vars(design) | {"automatic_concepts": self.model.origin.automatic_concepts},
             "training": self.model.origin.plan | {"history": self.model.origin.history},
@@ -87,6 +91,7 @@ class Evaluation(Report):
             Section("Can the explanations be trusted?", [*alignment_blocks(assessment), *curve]),
             *[Section(f"Each concept against its {source}, on test images", [assessment.concepts])]
             * bool(model.concepts),
+            *([self.subgroups.section()] if self.subgroups else []),
             Section("Errors and training", [errors, *training]),
             *closing_sections(cohort),
             provenance_section(self.provenance),
@@ -99,12 +104,14 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     if set(cohort.classes) != set(model.classes):
         raise InputError(f"The model knows {listing(model.classes)}, but the cohort has {listing(cohort.classes)}.")
     cohort, f = replace(cohort, classes=model.classes), image_vectors(network, table.image.tolist(), cached=True)
-    probability, predicted = network.head.infer(f).logits.softmax(1).cpu().max(1)
+    chances = network.head.infer(f).logits.softmax(1).cpu()
+    (probability, predicted), test = chances.max(1), (table.split == "test").to_numpy()
     predictions = cohort.listed().assign(
         predicted=np.array(model.classes)[predicted.numpy()], probability=probability.numpy()
     )
-    assessment = assess(network, cohort, f[torch.tensor((table.split == "test").to_numpy())])
+    assessment = assess(network, cohort, f[torch.tensor(test)])
+    groups = subgroups_of(cohort, test, chances.T.double().numpy(), predicted.numpy(), "The model on the test patients")
     spec = network.backbone.spec
     settings = {"dataset": cohort.name, "backbone": spec.name, "image_size": spec.image_size} | model.origin.plan
     record = provenance(settings, cohort.fingerprint(), network.device, started)
-    return Evaluation(model, cohort, assessment, predictions, record)
+    return Evaluation(model, cohort, assessment, predictions, record, groups if cohort.attributes else None)

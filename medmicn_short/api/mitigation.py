@@ -24,7 +24,8 @@ from ..short.targeted import targeted_remedy
 
 # %% ../../nbs/api/mitigation.ipynb #5f38abdd
 def _alternatives(baseline: Baseline, remedies: Sequence[Remedy], chosen: Remedy, cases: Cases) -> pd.DataFrame:
-    models, test = [baseline, *remedies], cases.split == "test"
+    models: list[Baseline | Remedy] = [baseline, *remedies]
+    test = cases.split == "test"
     scores = np.stack([model.scores[test] for model in models])
     measures = measures_of(scores, scores > np.array([[model.threshold] for model in models]), cases[test])
     rows = [("baseline", "", False), *((one.method, "; ".join(one.dropped), one is chosen) for one in remedies)]

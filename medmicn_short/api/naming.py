@@ -46,17 +46,17 @@ class Naming:
         found = self.carriers, self.rules, self.where, self.cards, len(self.changed)
         return carrier_sections(*found, titles, *about, model.network.design.head == "rulebook")
 
-# %% ../../nbs/api/naming.ipynb #08ba8025
+# %% ../../nbs/api/naming.ipynb #6931553b
 _AVERAGED = 96
 
 
 def _where(frozen: Frozen, model: Classifier, evidence: Evidence, baseline: Baseline) -> Where:
-    cases, train, network = evidence.cases, frozen.rows("train"), model.network
-    rows = np.random.default_rng(frozen.seed).permutation(frozen.rows("test"))[:_AVERAGED]
-    scores = baseline.scores[..., train].reshape(-1, len(train))
-    fits = [fitted_from(cases.attribute.columns[train], one) for one in scores]
-    leaning = int(np.argmax([fit.std() for fit in fits]))
-    probe = with_probe(network, frozen.vectors(network, "train")[0], fits[leaning])
+    cases, train, test, network = evidence.cases, frozen.rows("train"), frozen.rows("test"), model.network
+    fits = [fitted_from(cases.attribute.columns, one) for one in np.atleast_2d(baseline.scores)]
+    leaning = max(fits, key=np.std)
+    test = np.random.default_rng(frozen.seed).permutation(test)
+    rows = test[leaning[test] >= min(0, leaning[test].max())][:_AVERAGED]
+    probe = with_probe(network, frozen.vectors(network, "train")[0], leaning[train])
     classes = cases.label[rows] if cases.classes else np.ones(len(rows), int)
     return where_maps(network, probe, frozen.cohort.table.image[rows].tolist(), classes)
 

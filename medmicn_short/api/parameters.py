@@ -50,10 +50,13 @@ class Parameters(BaseModel):
     device: str | None = None
     out_dir: str = "results"
 
-    @field_validator("concepts", "protect", mode="before", check_fields=False)
+    @field_validator(
+        "concepts", "protect", "attributes", "adjust_for", "mean", "std", mode="before", check_fields=False
+    )
     @classmethod
     def _split_names(cls, value: Any) -> Any:
-        return [name.strip() for name in value.split(",") if name.strip()] if isinstance(value, str) else value
+        names = str(value).split(",") if isinstance(value, str | int | float) else None
+        return value if names is None else [name.strip() for name in names if name.strip()]
 
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:

@@ -60,6 +60,9 @@ def _roc(evidence: Evidence, figure: Figure) -> None:
     positive, calls = evidence.cases.positive[rows], evidence.baseline.calls[rows]
     ax.plot(*roc_curve(positive, evidence.baseline.scores[rows])[:2], label="baseline")
     ax.plot(calls[~positive].mean(), calls[positive].mean(), "o", color=RED, label="its threshold")
+    if own := evidence.own:
+        curve = roc_curve(evidence.cases.positive[own.tested], own.scores[own.tested])[:2]
+        ax.plot(*curve, color="black", label="your model")
     ax.plot([0, 1], [0, 1], ":", color=GREY, label="chance")
     ax.set(xlabel="False alarm rate (FPR)", ylabel="Detection rate (TPR)", aspect=1)
     ax.legend(loc="lower right")
@@ -90,18 +93,21 @@ def _rates(evidence: Evidence, figure: Figure) -> None:
         ax.yaxis.set_major_formatter(PercentFormatter(1))
 
 # %% ../../nbs/report/audit_figures.ipynb #2c0782d4
-def _dots(ax: Axes, models: pd.DataFrame, x: str, y: str, colour: str | None = None) -> None:
+def _dots(ax: Axes, evidence: Evidence, x: str, y: str, colour: str | None = None) -> None:
+    models = evidence.measures.models
     kept, weak, baseline = models[models.kept], models[~models.kept], models[models.scale == 0]
     shade = {"c": kept[colour], "cmap": "viridis_r"} if colour else {"color": BLUE, "alpha": 0.6}
     ax.scatter(kept[x], kept[y], s=20, label="a model", **shade)
     if len(weak):
         ax.scatter(weak[x], weak[y], s=20, marker="x", color=GREY, label="set aside as weak")
     ax.scatter(baseline[x], baseline[y], s=90, marker="D", facecolors="none", edgecolors=RED, label="baseline")
+    if evidence.own and x != "scale":
+        ax.scatter(getattr(evidence.own, x), getattr(evidence.own, y), 220, "black", marker="*", label="your model")
 
 
 def _encoding(evidence: Evidence, figure: Figure) -> None:
     ax, measures = figure.subplots(), evidence.measures
-    _dots(ax, measures.models, "scale", "encoding_error")
+    _dots(ax, evidence, "scale", "encoding_error")
     ax.axhline(measures.upper, color=GREY, linestyle="--", label="upper bound (UEB): knows nothing")
     ax.axhline(measures.lower, color=GREY, linestyle=":", label="lower bound (LEB): learnt only the attribute")
     ax.set_xscale("symlog", linthresh=0.001, linscale=0.5)
@@ -117,7 +123,7 @@ def _encoding(evidence: Evidence, figure: Figure) -> None:
 
 def _trend(evidence: Evidence, figure: Figure) -> None:
     ax, models, (_, error, unfairness) = figure.subplots(), evidence.measures.models, _labels(evidence.cases.attribute)
-    _dots(ax, models, "encoding_error", "unfairness")
+    _dots(ax, evidence, "encoding_error", "unfairness")
     if not np.isnan(evidence.verdict.rho):
         kept = models[models.kept].sort_values("encoding_error")
         fit = np.polynomial.Polynomial.fit(kept.encoding_error, kept.unfairness, 1)
@@ -125,15 +131,15 @@ def _trend(evidence: Evidence, figure: Figure) -> None:
             kept.encoding_error, fit(kept.encoding_error), color=ORANGE, label=f"trend (ρ = {evidence.verdict.rho:.2f})"
         )
     ax.set(xlabel=f"← encodes more      {error}      encodes less →", ylabel=unfairness)
-    figure.legend(loc="outside upper center", ncols=4)
+    figure.legend(loc="outside upper center", ncols=5)
 
 
 def _plane(evidence: Evidence, figure: Figure) -> None:
     ax, (_, error, unfairness) = figure.subplots(), _labels(evidence.cases.attribute)
-    _dots(ax, evidence.measures.models, "auc", "unfairness", colour="encoding_error")
+    _dots(ax, evidence, "auc", "unfairness", colour="encoding_error")
     figure.colorbar(ax.collections[0], ax=ax, label=error)
     ax.set(xlabel="AUC on test patients", ylabel=unfairness)
-    figure.legend(loc="outside upper center", ncols=3)
+    figure.legend(loc="outside upper center", ncols=4)
 
 # %% ../../nbs/report/audit_figures.ipynb #7491f13a
 def _plot(

@@ -28,6 +28,8 @@ def audit_summary(evidence: Evidence) -> dict[str, Any]:
         "p_unfair": evidence.baseline.p_value,
         "baseline": models.loc[models.scale == 0, ["auc", "encoding_error", "unfairness"]].mean().to_dict(),
         "rates": evidence.baseline.rates.to_dict("records"),
+        "access": subject.access,
+        "own_model": evidence.own and {k: v for k, v in vars(evidence.own).items() if k not in ("scores", "tested")},
         "top_k": cases.top_k if cases.classes else None,
         "classes": class_table(evidence).to_dict("records") if cases.classes else None,
         "bounds": {"lower": measures.lower, "upper": measures.upper},

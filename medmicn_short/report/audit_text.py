@@ -14,7 +14,7 @@ import pandas as pd
 
 from ..data.attribute import Attribute
 from .page import Section
-from .provenance import RESEARCH_USE, SYNTHETIC
+from .provenance import ACCESS, RESEARCH_USE, SYNTHETIC
 from ..short.baseline import ALPHA, MIN_PATIENTS, too_few_patients
 from ..short.evidence import Evidence
 from ..short.fairness import odds_change
@@ -22,7 +22,7 @@ from ..short.fairness import odds_change
 # %% ../../nbs/report/audit_text.ipynb #b99d7daf
 def span_of(attribute: Attribute) -> tuple[float, str]:
     """A meaningful step in a continuous attribute, and its name."""
-    step = 10.0 if attribute.in_years else float(f"{attribute.values.std():.2g}")
+    step = attribute.step
     return step, f"decade of {attribute.name}" if attribute.in_years else f"{step:g} units of {attribute.name}"
 
 
@@ -134,6 +134,14 @@ def answer_section(evidence: Evidence, further: Sequence[str] = ()) -> Section:
         f"{models.auc[models.scale == 0].mean():.2f}."
     )
     answers = [_unfair_answer(evidence), f"Is a shortcut the cause? {_shortcut_answer(evidence)}", *further, basis]
+    if own := evidence.own:
+        finding = "may or may not" if np.isnan(own.p_unfair) else "do" if own.p_unfair < ALPHA else "were not shown to"
+        answers.append(
+            f"Those answers are about retrained models. Your model's own scores have an AUC of {own.auc:.2f} on the "
+            f"test patients. At a threshold of {own.threshold:.3g} its unfairness is {own.unfairness:.3f}, and its "
+            f"errors {finding} depend on {name} ({p_text(own.p_unfair)})."
+        )
+    answers.append(ACCESS[subject.access])
     return Section(f"{SYNTHETIC} {headline}" if subject.synthetic else headline, answers)
 
 # %% ../../nbs/report/audit_text.ipynb #0afbb3bd

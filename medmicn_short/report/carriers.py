@@ -100,10 +100,12 @@ def _where_plot(where: Where, task: str, attribute: str) -> Plot:
     def draw(figure: Figure) -> None:
         maps = {f"Evidence for {task}": where.task, f"Evidence of {attribute}": where.attribute, "Both": where.overlap}
         for ax, (title, heat) in zip(figure.subplots(1, 3), maps.items(), strict=True):
-            show_image(ax, where.picture, title, heat)
+            above = (heat - heat.median()).relu()
+            show_image(ax, where.picture, title, above / above.max().clamp_min(1e-9))
 
     caption = (
-        f"Means over {where.images} test images, drawn on their mean. Warm colours mark evidence. Where the third map "
+        f"Means over {where.images} test images whose {attribute} goes with higher scores, drawn on their mean. Warm "
+        "colours mark evidence. Where the third map "
         f"is warm, the same place speaks for {task} and tells {attribute}. Each map is scaled to its own peak, so it "
         "says where, not how much. It is sharp only if the images are aligned."
     )

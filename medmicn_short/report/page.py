@@ -9,6 +9,7 @@ __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Block', 'Plot', 'S
 import base64
 import html
 import io
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -119,7 +120,7 @@ td,th{padding:.25em .8em;text-align:left;border-bottom:1px solid #ddd;overflow-w
 
 
 def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
-    """Write `report.html` and `figures/*.svg`."""
+    """Write `report.html`, and what it shows as `figures/*.svg` and `tables/*.csv`."""
     head = (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{html.escape(title)}</title><style>{_CSS}</style>'
     )
@@ -127,6 +128,10 @@ def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
     for plot in (block for section in sections for block in section.blocks if isinstance(block, Plot)):
         with replacing(folder / "figures" / f"{plot.name}.svg") as partial:
             partial.write_bytes(plot.render("svg"))
+    for section in sections:
+        name = re.sub(r"[^a-z0-9]+", "_", section.title.lower()).strip("_")[:60]
+        for number, table in enumerate((block for block in section.blocks if isinstance(block, pd.DataFrame)), 1):
+            write_csv(folder / "tables" / f"{name}_{number}.csv", table)
 
 # %% ../../nbs/report/page.ipynb #6ea4f52a
 class Report(ABC):
@@ -142,12 +147,17 @@ class Report(ABC):
     @property
     @abstractmethod
     def summary(self) -> dict[str, Any]:
-        """The contents of `summary.json`."""
+        """The findings, as plain JSON values."""
 
     @property
     @abstractmethod
     def tables(self) -> dict[str, pd.DataFrame]:
         """The contents of each CSV file, by its name."""
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """The contents of `summary.json`."""
+        return self.summary
 
     def show(self) -> None:
         """Display the whole report."""
@@ -158,7 +168,7 @@ class Report(ABC):
         folder = Path(folder).expanduser()
         for name, table in self.tables.items():
             write_csv(folder / f"{name}.csv", table)
-        write_json(folder / "summary.json", self.summary)
+        write_json(folder / "summary.json", self.stored)
         save_page(folder, self.sections[0].title, self.sections)
 
     def __repr__(self) -> str:

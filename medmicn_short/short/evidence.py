@@ -15,6 +15,7 @@ from ..data.attribute import Attribute
 from .baseline import Baseline, judge_baseline
 from .cases import Cases
 from .measure import Measures, measure
+from .placed import Placed
 from .sweep import Sweep, run_sweep
 from .verdict import Verdict, decide
 
@@ -29,6 +30,7 @@ class Subject:
     models: str  # what kind of models were trained
     synthetic: bool = False
     notes: tuple[str, ...] = ()
+    access: str = "images"  # what we had of the user's model: images (nothing), embeddings or model
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,6 +42,7 @@ class Evidence:
     measures: Measures
     baseline: Baseline
     verdict: Verdict
+    own: Placed | None = None
 
 
 def gather_evidence(sweep: Sweep, subject: Subject, min_auc: float | None, seed: int) -> Evidence:

@@ -9,18 +9,33 @@ __all__ = ['WORTH_DROPPING', 'targeted_remedy']
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.resample import balancing_weights
 from .baseline import Baseline
-from .cases import Cases
+from .carriers import SURE
+from .cases import Cases, patient_draws
 from .folds import folds_of
 from .mitigate import Remedy, choose_candidate, judge_candidates
+from .ranking import reweighted_auc
 from .sweep import fit_fold, seed_streams
 from ..training.concept_stack import Concepts
 
 # %% ../../nbs/short/targeted.ipynb #d4a5d06e
 WORTH_DROPPING = 0.01
+
+
+def _too_costly(remedy: Remedy, reference: Remedy, cases: Cases, seed: int) -> bool:
+    val, costs = cases.part("val"), []
+    for draws in patient_draws(val.patient, 200, np.random.default_rng(seed)):
+        weights = draws * balancing_weights(val.attribute, val.positive)
+        kept, left = (
+            reweighted_auc(r.scores[cases.split == "val"], val.positive, weights) for r in (reference, remedy)
+        )
+        costs.append(kept - left)
+    return bool(np.mean(np.concatenate(costs) > WORTH_DROPPING) >= SURE)
 
 
 def targeted_remedy(
@@ -46,5 +61,4 @@ def targeted_remedy(
     allowed = judged[0].candidates[[names == free[: len(names)] for names in drops]]
     if limit is not None:
         return tried[choose_candidate(allowed, limit)], tried
-    cheap = allowed.index[~(allowed.val_auc < allowed.val_auc[0] - WORTH_DROPPING)]
-    return max((tried[index] for index in cheap), key=lambda remedy: len(remedy.dropped)), tried
+    return next(tried[i] for i in allowed.index[::-1] if not _too_costly(tried[i], tried[0], cases, seed)), tried

@@ -19,10 +19,11 @@ from tqdm import tqdm
 from ..core.device import describe_device, pick_device, seeded
 from ..core.files import digest, file_digest, replacing
 from ..core.settings import cache_folder
+from ..model.own import OwnModel
 from .cases import Cases
 from .cluster import on_cluster
 from .sweep import Sweep, gradient_scales, probe_outputs, seed_streams, sweep_of
-from ..training.features import weights_digest
+from ..training.features import own_key, weights_digest
 from ..training.tune import Course, tune
 
 # %% ../../nbs/short/units.ipynb #1bb0a96c
@@ -67,7 +68,8 @@ def _store(course: Course) -> Path:
         network, plan = course.begin(torch.device("cpu"))
     images = np.frombuffer(b"".join(map(file_digest, course.paths)), "uint8")
     taught = course.train, course.label, course.attribute.columns, course.row_weight
-    model = asdict(course.spec), course.depth, asdict(plan), weights_digest(network.backbone)
+    spec = own_key(course.spec, course.paths[0]) if isinstance(course.spec, OwnModel) else asdict(course.spec)
+    model = spec, course.depth, asdict(plan), weights_digest(network.backbone)
     return cache_folder() / "sweeps" / digest(TUNING_VERSION, *model, images, *taught)
 
 

@@ -72,9 +72,7 @@ def _new_stack(
     return stack
 
 # %% ../../nbs/training/concept_stack.ipynb #aa1fa9e7
-import os
-
-GUARD_WEIGHT = float(os.environ.get("G", 3.0))
+GUARD_WEIGHT = 8.0
 
 
 class _Guard:

@@ -13,6 +13,7 @@ from torch import nn
 
 from ..core.errors import InputError, choose
 from ..model.network import Network
+from ..model.own import OwnNetwork
 from .augment import AUGMENTATIONS
 
 # %% ../../nbs/training/plan.ipynb #a64be3a0
@@ -46,7 +47,7 @@ def pace(done: float) -> float:
 
 # %% ../../nbs/training/plan.ipynb #89d2ba8d
 def make_plan(
-    network: Network,
+    network: Network | OwnNetwork,
     images: int,
     augment: str,
     seed: int = 0,

@@ -6,7 +6,7 @@
 __all__ = ['Course', 'tune']
 
 # %% ../../nbs/training/tune.ipynb #efc0f9ce
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +17,7 @@ from ..core.device import fast_dtype, seeded
 from ..data.attribute import Attribute
 from ..model.backbone import Backbone, BackboneSpec
 from ..model.network import WIDTH, Design, Network
+from ..model.own import OwnModel, OwnNetwork
 from ..model.stack import Stack
 from .features import batch_size_for
 from .inputs import training_vectors
@@ -29,7 +30,7 @@ from .sweep_losses import attribute_loss, attribute_targets, clinical_loss, clin
 class Course:
     """A backbone, and what it is to learn. The arrays have a row for each of `train`."""
 
-    spec: BackboneSpec
+    spec: BackboneSpec | OwnModel
     depth: str  # stage or full
     epochs: int | None
     augment: str
@@ -39,13 +40,24 @@ class Course:
     attribute: Attribute
     row_weight: np.ndarray
 
-    def begin(self, device: torch.device) -> tuple[Network, Plan]:
+    def begin(self, device: torch.device) -> tuple[Network | OwnNetwork, Plan]:
         """A pretrained network, and the plan for tuning it."""
-        network = Network(Backbone(self.spec).to(device), Design("blackbox", self.depth, ("0", "1"), ()))
+        network: Network | OwnNetwork
+        if isinstance(self.spec, OwnModel):
+            network = OwnNetwork(self.spec, self.depth, self.paths[0]).to(device)
+        else:
+            network = Network(Backbone(self.spec).to(device), Design("blackbox", self.depth, ("0", "1"), ()))
         return network, make_plan(network, len(self.train), self.augment, epochs=self.epochs)
 
+    def vectors(self, network: Network | OwnNetwork) -> tuple[Callable[[Tensor], Tensor], int]:
+        """A function from rows of `paths` to their vectors, and how many rows to read out at once."""
+        if isinstance(network, OwnNetwork):
+            return lambda rows: network([self.paths[row] for row in rows.tolist()]), 32
+        batch = batch_size_for(network.device, network.backbone.spec.read_size)
+        return training_vectors(network, self.paths, torch.tensor(self.train), self.augment), batch
+
 # %% ../../nbs/training/tune.ipynb #f359b5e5
-def _optimiser(network: Network, top: Stack, plan: Plan, recipe: Recipe) -> torch.optim.Optimizer:
+def _optimiser(network: Network | OwnNetwork, top: Stack, plan: Plan, recipe: Recipe) -> torch.optim.Optimizer:
     rates = [
         ([parameter for parameter in network.backbone.parameters() if parameter.requires_grad], plan.learning_rate / 2),
         (
@@ -66,7 +78,7 @@ def tune(course: Course, scale: float, clinical: bool, seed: int, device: torch.
         network, plan = course.begin(device)
         sizes = recipe.hidden, recipe.width, clinical_outputs(label)
         top = Stack(WIDTH, targets.shape[1], torch.tensor([scale]), [torch.default_generator], *sizes).to(device)
-        vectors = training_vectors(network.train(), course.paths, train, plan.augment)
+        vectors, batch = course.vectors(network.train())
         optimiser, steps = _optimiser(network, top, plan, recipe), -(-plan.epochs * len(train) // plan.batch_size)
         scaler = torch.amp.GradScaler(device.type, enabled=fast_dtype(device) == torch.float16)
         draws = torch.multinomial(torch.tensor(course.row_weight), steps * plan.batch_size, replacement=True)
@@ -82,5 +94,5 @@ def tune(course: Course, scale: float, clinical: bool, seed: int, device: torch.
             scaler.update()
     network.eval()
     with torch.no_grad():
-        batches = torch.arange(len(course.paths)).split(batch_size_for(device, course.spec.read_size))
+        batches = torch.arange(len(course.paths)).split(batch)
         return top.read_out(torch.cat([vectors(rows) for rows in batches]))
