@@ -53,14 +53,20 @@ def test_flipping_a_concept_changes_the_card(lab, page, tmp_path):
     nbformat.write(nbformat.v4.new_notebook(cells=[cell], metadata=kernel), tmp_path / "explore.ipynb")
 
     page.goto(lab("explore.ipynb"))
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible()
-    page.locator(".jp-Notebook .cm-content").first.click()
-    page.keyboard.press("Control+Enter")
+    expect(page.get_by_text("(ipykernel) | Idle")).to_be_visible()
+    prompt = page.locator(".jp-Notebook .jp-InputPrompt").first
+    for _ in range(30):  # JupyterLab drops a click that comes before the kernel is connected
+        if prompt.inner_text().strip("[ ]:\xa0"):
+            break
+        prompt.click()
+        page.locator("jp-button[data-command='notebook:run-cell-and-select-next']").click()
+        page.wait_for_timeout(2000)
     caption = page.locator(".widget-html em")
     expect(caption).to_contain_text("Predicted: no effusion")
 
     page.get_by_label("blunted costophrenic angle").click()
-    expect(caption).to_contain_text("because blunted costophrenic angle")
+    expect(caption).to_contain_text("Predicted: effusion")
+    expect(caption).not_to_contain_text("NOT blunted")
     page.screenshot(path=tmp_path / "explorer.png")
     page.get_by_role("button", name="Undo the flips").click()
     expect(caption).to_contain_text("Predicted: no effusion")

@@ -68,7 +68,8 @@ def explore(model: Classifier, images: Cohort | Paths) -> Explorer:
         test = images.table.split == "test"
         named = dict(zip(images.names()[test], images.table.image[test], strict=True))
     else:
-        named = {str(path): str(path) for path in ([images] if isinstance(images, str | Path) else images)}
+        paths = [images] if isinstance(images, str | Path) else images
+        named = {f"{number}. {Path(path).name}": str(path) for number, path in enumerate(paths, 1)}
     if not named:
         raise InputError("There is no image to explore. Give some paths, or a cohort.")
     return Explorer(model, dict(list(named.items())[:MAX_CHOICES]))
