@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 READY := .venv/.installed
 export PATH := $(BIN):$(PATH)
 
-.PHONY: report test notebooks pytest lint export
+.PHONY: report test notebooks pytest lint export installs
 
 report: $(READY)
 	$(BIN)/papermill nbs/short_sweep.ipynb out.ipynb -p task effusion $(ARGS)
@@ -27,6 +27,17 @@ lint: $(READY)
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
 		&& (cd "$$copy" && $(BIN)/nbdev-export) \
 		&& diff -r -x __pycache__ -x py.typed -x concept_sets "$$copy/medmicn_short" medmicn_short
+
+# The last commit, from a wheel and from a git URL: each in a new environment and an empty folder. About 10 minutes.
+installs:
+	top=$$(mktemp -d) && trap 'rm -rf "$$top"' EXIT && cd "$$top" && $(PYTHON) -m venv builder \
+		&& builder/bin/pip wheel --quiet --no-deps "git+file://$(CURDIR)" \
+		&& for source in "$$top"/*.whl "git+file://$(CURDIR)"; do \
+			mkdir empty && $(PYTHON) -m venv env && env/bin/pip install --quiet --no-compile "$$source" \
+			&& (cd empty && PATH="$$top/env/bin:/usr/bin:/bin" && medmicn-short notebooks copies \
+				&& medmicn-short run short_sweep out.ipynb -p task effusion --html $(ARGS) && grep '"verdict"' results/*/summary.json) \
+			&& rm -rf env empty || exit 1; \
+		done
 
 # nbconvert clears the outputs, because `nbdev-clean --clear-all` would also remove papermill's parameters tag.
 export: $(READY)

@@ -25,6 +25,7 @@ from ..data.resample import RESAMPLINGS, subsample
 from ..model.backbone import Backbone, BackboneSpec, describe_backbone
 from ..model.network import DEPTHS
 from ..model.own import OwnModel, scores_of
+from ..report.check import check_notes
 from ..report.provenance import AUTOMATIC, provenance
 from ..short.cases import Cases
 from ..short.evidence import gather_evidence
@@ -153,7 +154,7 @@ def audit_cohort(
         sweep, devices = _tuned(cohort, cases, spec, given)
 
     subject = subject_of(cohort, _models_text(given["depth"], trunk, concepts.head if concepts else None))
-    subject = replace(subject, notes=(*cohort.notes, *notes), access="model" if own else "images")
+    subject = replace(subject, notes=(*check_notes(cohort), *notes), access="model" if own else "images")
     evidence = replace(gather_evidence(sweep, subject, min_auc, seed), own=placed)
     naming = name_shortcut(frozen, folds, evidence) if concepts else None
     mended = mitigate_audit(frozen, evidence, naming, method, fairness_limit, protected, n_seeds) if method else None

@@ -36,6 +36,7 @@ class Parameters(BaseModel):
     data_dir: str | None = None
     task: str | None = None
     table: str | None = None
+    from_header: list[str] | None = None
     concepts: list[str] | None = None
     concept_labels: str | None = None
     uncertain: str | None = None
@@ -48,10 +49,19 @@ class Parameters(BaseModel):
     image_size: int | None = None
     seed: int = Field(0, ge=0, lt=2**32)
     device: str | None = None
+    shareable: bool = False
     out_dir: str = "results"
 
     @field_validator(
-        "concepts", "protect", "attributes", "adjust_for", "mean", "std", mode="before", check_fields=False
+        "concepts",
+        "from_header",
+        "protect",
+        "attributes",
+        "adjust_for",
+        "mean",
+        "std",
+        mode="before",
+        check_fields=False,
     )
     @classmethod
     def _split_names(cls, value: Any) -> Any:
@@ -111,16 +121,15 @@ def cohort_for(parameters: Parameters, attributes: Sequence[str] = ()) -> Cohort
     if name:
         for attribute in attributes:
             choose(f"{name} attribute", attribute, DATA_SETS[name].attributes)
-        if p.positive:
-            raise InputError(
-                "`positive` is for your own `table`: a named data set has its positive class. Leave it out."
-            )
+        if p.positive or p.from_header:
+            raise InputError("`positive` or `from_header` is for your own `table`, not a named data set. Leave it out.")
         cohort = load_cohort(name, p.data_dir, p.task, p.seed, **options)
     elif options:
         raise InputError(f"`{min(options)}` is for a named data set, not for a `table`. Leave it out.")
     else:
         columns = [] if p.concept_labels else p.concepts or []
         reading: dict[str, Any] = {"root": p.data_dir, "uncertain": p.uncertain, "positive": p.positive, "seed": p.seed}
+        reading["from_header"] = p.from_header or ()
         cohort = Cohort.from_table(str(p.table), "image", p.task or "label", None, attributes, columns, **reading)
     if p.concept_labels:
         cohort = with_concept_labels(cohort, p.concept_labels)

@@ -12,6 +12,7 @@ from .classifier import Classifier
 from ..core.device import pick_device, seeded
 from ..core.errors import InputError, choose
 from ..data.cohort import Cohort
+from ..data.images import check_images
 from ..explain.rules import rule_table
 from ..model.backbone import Backbone, describe_backbone
 from ..model.logic import SEMANTICS, TNORMS
@@ -56,6 +57,7 @@ def train_classifier(
 ) -> Classifier:
     """Train Med-MICN or a baseline. After a kill, the same call goes on from the last finished epoch."""
     design, where = _design(cohort, head, depth, semantics, tnorm), pick_device(device)
+    check_images(cohort.table.image.tolist())
     with seeded(seed):
         if isinstance(backbone, str):
             backbone = Backbone(describe_backbone(backbone, image_size, stage, cohort.crop if crop is None else crop))

@@ -15,10 +15,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, listing
+from ..core.errors import InputError, Private, fold, listing
 from ..core.files import digest, file_digest
+from .folders import folder_table
+from .headers import with_headers
 from .locate import locate_images
-from .splits import SPLITS, assign_splits, leaked_copies
+from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies
 from .table import find_column, read_table
 from .values import bad_cells, is_missing, order_classes, parse_attribute, parse_concept, parse_labels
 
@@ -64,31 +66,18 @@ class Cohort:
         uncertain: str | None = None,
         positive: str | None = None,
         seed: int = 0,
+        from_header: Sequence[str] = (),
     ) -> "Cohort":
-        """A cohort from a table's columns. Image paths start at the table, or at `root`.
+        """A cohort from a table's columns, or from a folder per class. Image paths start at the table, or at `root`.
 
-        Columns called `patient` and `split` are used even if they are not named here.
+        Columns called `patient` and `split` are used even if they are not named here. `from_header` takes any of age,
+        sex and patient from DICOM files.
         """
-        path = None if isinstance(table, pd.DataFrame) else Path(table).expanduser()
-        attributes, concepts = ([names] if isinstance(names, str) else list(names) for names in (attributes, concepts))
-        cells = read_table(table, [name for name in (image, label, patient, split, *attributes, *concepts) if name])
-        start = Path(root).expanduser() if root else path.parent if path else Path()
-        name = path.name if path else "table"
-        try:
-            paths, notes = locate_images(cells[image], start.resolve())
-            roles = Roles(
-                image,
-                label,
-                patient or patient_column(cells),
-                split or find_column(cells, "split"),
-                attributes,
-                concepts,
-            )
-            return build_cohort(
-                name, cells, paths, roles, seed=seed, uncertain=uncertain, positive=positive, notes=notes
-            )
-        except InputError as error:
-            raise InputError(f"{path or name}: {error}") from None
+        attributes, concepts, from_header = (
+            [n] if isinstance(n, str) else list(n) for n in (attributes, concepts, from_header)
+        )
+        roles = Roles(image, label, patient, split, attributes, concepts)
+        return _table_cohort(table, roles, root, from_header, seed=seed, uncertain=uncertain, positive=positive)
 
     def keep(self, rows: pd.Series | np.ndarray, note: str) -> "Cohort":
         """The cohort with only the `rows` that are true, and a note on why."""
@@ -213,7 +202,33 @@ def cohort_from_cells(
 def build_cohort(name: str, cells: pd.DataFrame, paths: pd.Series, roles: Roles, **options: Any) -> Cohort:
     """`cohort_from_cells`, without the images that are copies of held-out ones."""
     cohort = cohort_from_cells(name, cells, paths, roles, **options)
+    if (conflicts := conflicting_copies(cohort.table.image, cohort.table.label)).any():
+        note = f"{conflicts.sum():,} images are identical to one with another label, so some labels are wrong."
+        cohort = replace(
+            cohort, notes=(*cohort.notes, note, Private(f"They are {listing(cohort.names()[conflicts])}."))
+        )
     copies = leaked_copies(cohort.table.image, cohort.table.split)
     return cohort.keep(
         ~copies, f"{copies.sum():,} copies of validation or test images were left out of an earlier split."
     )
+
+# %% ../../nbs/data/cohort.ipynb #d5ab58cb
+def _table_cohort(
+    table: str | Path | pd.DataFrame, roles: Roles, root: str | Path | None, from_header: Sequence[str], **options: Any
+) -> Cohort:
+    path, notes = None if isinstance(table, pd.DataFrame) else Path(table).expanduser(), list[str]()
+    start, name = (path.parent, path.name) if path else (Path(), "table")
+    if path and path.is_dir():
+        start, (table, notes) = path, folder_table(path, roles.image, roles.label)
+    wanted = [*filter(None, [roles.image, roles.label, roles.patient, roles.split]), *roles.attributes, *roles.concepts]
+    cells = read_table(table, [column for column in wanted if fold(column) not in map(fold, from_header)])
+    try:
+        paths, found = locate_images(cells[roles.image], (Path(root).expanduser() if root else start).resolve())
+        if from_header:
+            cells = read_table(with_headers(cells, paths, from_header), wanted).set_axis(cells.index)
+        roles = replace(
+            roles, patient=roles.patient or patient_column(cells), split=roles.split or find_column(cells, "split")
+        )
+        return build_cohort(name, cells, paths, roles, notes=notes + found, **options)
+    except InputError as error:
+        raise InputError(f"{path or name}: {error}") from None

@@ -56,6 +56,8 @@ def _open_dicom(path: Path) -> Image.Image:
 
 # %% ../../nbs/data/images.ipynb #9e23e0f6
 def _open(path: Path) -> Image.Image:
+    if path.name.lower().removesuffix(".gz").endswith((".nii", ".nrrd", ".mha", ".mhd", ".mgz")):
+        raise ValueError("it is a volume; save one slice per file")
     with path.open("rb") as file:
         if file.read(132)[128:] == b"DICM":
             return _open_dicom(path)

@@ -44,7 +44,7 @@ def _text_rows(path: Path, wanted: Sequence[str]) -> list[list[str]]:
 # %% ../../nbs/data/table.ipynb #011eb9d2
 def cell_text(cell: object) -> str:
     """A cell of any type as the text that was typed."""
-    if pd.isna(cell):
+    if pd.isna(cell) is True:  # of a list, it is a list
         return ""
     return str(int(cell)) if isinstance(cell, float) and cell.is_integer() else str(cell)
 
@@ -55,10 +55,13 @@ def _rows(source: Path | pd.DataFrame, wanted: Sequence[str]) -> list[list[str]]
     if not source.is_file():
         raise InputError(f"There is no table at {source}. Check the path.")
     try:
-        if source.suffix.lower() != ".xlsx":
+        if source.suffix.lower() == ".parquet":
+            table = pd.read_parquet(source)
+            return _rows(table.reset_index(drop=not any(table.index.names)), wanted)
+        if source.suffix.lower() not in (".xlsx", ".xlsm"):
             return _text_rows(source, wanted)
         sheets = pd.read_excel(source, None, header=None, dtype=object, keep_default_na=False, engine="openpyxl")
-    except (UnicodeDecodeError, csv.Error, zipfile.BadZipFile) as error:
+    except (ValueError, csv.Error, zipfile.BadZipFile) as error:
         raise InputError(f"{source} cannot be read ({error}). Save it as 'CSV UTF-8' or as .xlsx.") from None
     grids = {name: _rows(sheet, wanted)[1:] for name, sheet in sheets.items()}
     found = {name: _find_header(grid, wanted)[0][0] for name, grid in grids.items()}

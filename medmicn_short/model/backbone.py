@@ -90,9 +90,10 @@ class Backbone(nn.Module):
         try:
             self.network = _feature_network(spec.name, pretrained, out_indices=levels, **spec.options)
         except Exception as error:  # the hub's client has errors of many kinds
+            hub = getattr(timm.models.get_pretrained_cfg(spec.name), "hf_hub_id", None)
             raise InputError(
                 f"The weights of {spec.name} could not be loaded ({error}). Run once with access to huggingface.co, "
-                "or copy the Hugging Face cache from a machine that has."
+                f"or on another machine run `hf download {hub}` and copy its ~/.cache/huggingface to this one."
             ) from error
         self.channels: list[int] = self.network.feature_info.channels()
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)

@@ -54,12 +54,14 @@ class FusedStack(ConceptStack):
         super().__init__(inputs, attribute_outputs, scales, generators, hidden, width, outputs)
         concepts = used.shape[1] - 1
         self.register_buffer("used", used[None])
-        self.states = StackedLinear(width, 2 * STACK_EMBEDDING * concepts, len(scales), generators)
+        self.states = StackedLinear(
+            width, 2 * STACK_EMBEDDING * concepts, len(scales), generators, nn.functional.leaky_relu_
+        )
         self.score = StackedLinear(2 * STACK_EMBEDDING, 1, len(scales), generators)
         self.from_concepts = StackedLinear(STACK_EMBEDDING * concepts, outputs, len(scales), generators)
 
     def parts(self, representation: Tensor) -> tuple[Tensor, Tensor]:
-        states = nn.functional.leaky_relu_(self.states(representation)).unflatten(2, (2 * STACK_EMBEDDING, -1))
+        states = self.states(representation).unflatten(2, (2 * STACK_EMBEDDING, -1))
         logits = self.score(states.flatten(3)).view_as(states[:, :, 0])
         present, absent = states.chunk(2, 2)
         embeddings = absent.lerp(present, logits.sigmoid()[:, :, None])

@@ -6,7 +6,7 @@
 __all__ = ['scale_gradient', 'StackedLinear', 'Stack']
 
 # %% ../../nbs/model/stack.ipynb #9136f295
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -20,8 +20,16 @@ def scale_gradient(x: Tensor, scale: Tensor) -> Tensor:
 class StackedLinear(nn.Module):
     """(seeds, scales or 1, inputs, n) to (seeds, scales, outputs, n)."""
 
-    def __init__(self, inputs: int, outputs: int, scales: int, generators: Sequence[torch.Generator]) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        scales: int,
+        generators: Sequence[torch.Generator],
+        then: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
         super().__init__()
+        self.then = then
         start = torch.stack([torch.rand(outputs, inputs + 1, generator=generator) for generator in generators])
         start = ((2 * start - 1) / inputs**0.5)[:, None].expand(-1, scales, -1, -1)
         self.weight, self.bias = nn.Parameter(start[..., :-1].contiguous()), nn.Parameter(start[..., -1:].contiguous())
@@ -31,7 +39,7 @@ class StackedLinear(nn.Module):
         out = torch.baddbmm(
             self.bias.view(groups, -1, 1), self.weight.view(groups, -1, inputs), x.reshape(-1, inputs, n)
         )
-        return out.view(*self.weight.shape[:3], n)
+        return (self.then(out) if self.then else out).view(*self.weight.shape[:3], n)
 
 # %% ../../nbs/model/stack.ipynb #ec2f532b
 class Stack(nn.Module):
@@ -51,15 +59,13 @@ class Stack(nn.Module):
     ) -> None:
         super().__init__()
 
-        def linear(size_in: int, size_out: int) -> StackedLinear:
-            return StackedLinear(size_in, size_out, len(scales), generators)
+        def linear(size_in: int, size_out: int, then: Callable[[Tensor], Tensor] | None = None) -> StackedLinear:
+            return StackedLinear(size_in, size_out, len(scales), generators, then)
 
         self.register_buffer("scales", scales.view(-1, 1, 1))
-        self.encoder = nn.Sequential(linear(inputs, hidden), nn.ReLU(inplace=True), linear(hidden, width), nn.Tanh())
+        self.encoder = nn.Sequential(linear(inputs, hidden, torch.relu_), linear(hidden, width, torch.tanh_))
         self.clinical_head = linear(width, clinical_outputs)
-        self.attribute_head = nn.Sequential(
-            linear(width, hidden), nn.ReLU(inplace=True), linear(hidden, attribute_outputs)
-        )
+        self.attribute_head = nn.Sequential(linear(width, hidden, torch.relu_), linear(hidden, attribute_outputs))
 
     def clinical(self, representation: Tensor) -> Tensor:
         """Logits (seeds, scales, 1 or classes, n)."""

@@ -72,4 +72,6 @@ def card_plot(card: Card, name: str, titles: Mapping[str, str], rules_decide: bo
             f", because {card.rule}" if rules_decide else f". The rule offered, which did not decide it: {card.rule}"
         )
     rows = math.ceil(len(card.literal_maps) / _ACROSS)
-    return Plot(name, f"{caption}.", partial(_draw, card, titles[card.predicted], rows), (9, 2.5 + 2.3 * rows))
+    return Plot(
+        name, f"{caption}.", partial(_draw, card, titles[card.predicted], rows), (9, 2.5 + 2.3 * rows), private=True
+    )

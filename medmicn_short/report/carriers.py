@@ -109,7 +109,7 @@ def _where_plot(where: Where, task: str, attribute: str) -> Plot:
         f"is warm, the same place speaks for {task} and tells {attribute}. Each map is scaled to its own peak, so it "
         "says where, not how much. It is sharp only if the images are aligned."
     )
-    return Plot("where", caption, draw, (8, 3))
+    return Plot("where", caption, draw, (8, 3), private=True)
 
 # %% ../../nbs/report/carriers.ipynb #ef7006d0
 def carrier_sections(

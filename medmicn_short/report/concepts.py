@@ -17,6 +17,7 @@ from ..concepts.scored import Scored
 from ..data.cohort import Cohort, class_titles
 from ..data.images import read_image
 from .card import show_image
+from .check import check_notes
 from .page import BLUE, GREY, RED, Block, Plot, Section
 from .provenance import AUTOMATIC, RESEARCH_USE, SYNTHETIC
 
@@ -92,7 +93,7 @@ def extremes_plot(scored: Scored, cohort: Cohort, row: pd.Series, number: int) -
         f"show where the model finds it. Above {row.threshold:.3f} the label is 1."
     )
     draw = partial(_draw_extremes, scored, row.concept, shown.image.tolist(), shown["_score"].tolist())
-    return Plot(f"concept_{number}", caption, draw, (9, 3.2))
+    return Plot(f"concept_{number}", caption, draw, (9, 3.2), private=True)
 
 # %% ../../nbs/report/concepts.ipynb #016a8bdb
 def trust_sections(concepts: pd.DataFrame, scored: Scored, labels: pd.DataFrame, cohort: Cohort) -> list[Section]:
@@ -105,11 +106,11 @@ def trust_sections(concepts: pd.DataFrame, scored: Scored, labels: pd.DataFrame,
     limits = [
         "Beating the control shows that a score follows something real, not that it follows what its name says.",
         "Thresholds are fitted without true prevalences, so trust the order of the scores more than the labels' count.",
-        "The figures show patients' images. Share this report only with those who may see them.",
+        "Its figures of each concept show patients' images. To pass the report on, make it `shareable`.",
         RESEARCH_USE,
     ]
     pictures = [extremes_plot(scored, cohort, row, number) for number, (_, row) in enumerate(concepts.iterrows(), 1)]
-    notes = [*cohort.notes, *scored.notes]
+    notes = [*check_notes(cohort), *scored.notes]
     return [
         Section("Is each concept better than its control?", [control_plot(concepts, scored.control), judged]),
         Section(
@@ -118,6 +119,6 @@ def trust_sections(concepts: pd.DataFrame, scored: Scored, labels: pd.DataFrame,
         ),
         *[Section("Automatic labels against the true ones", [how, compared])] * bool(len(compared)),
         Section("What each concept finds", pictures),
-        *[Section("The data", [notes])] * bool(notes),
+        Section("The data", [notes]),
         Section("Limits", [limits]),
     ]

@@ -15,6 +15,7 @@ from ..data.cohort import Cohort, class_titles
 from ..data.splits import SPLITS
 from ..explain.alignment import BYPASSED, Assessment
 from ..model.network import Design
+from .check import check_notes
 from .page import Block, Section
 from .provenance import AUTOMATIC, RESEARCH_USE, SYNTHETIC
 
@@ -125,7 +126,7 @@ def closing_sections(cohort: Cohort) -> list[Section]:
         index=cohort.classes, columns=SPLITS, fill_value=0
     )
     table = counts.set_axis(titles).rename_axis(index="Images", columns=None).reset_index()
-    notes = [*[f"The positive class is {titles[-1]}."] * (len(titles) == 2), *cohort.notes]
+    notes = [*[f"The positive class is {titles[-1]}."] * (len(titles) == 2), *check_notes(cohort)]
     limits = [
         (
             "Every class weighed the same in training, so probabilities assume that the classes are equally common. "
@@ -133,7 +134,7 @@ def closing_sections(cohort: Cohort) -> list[Section]:
         ),
         "The test patients come from the same source as the training patients. Elsewhere the model may do worse.",
         "An explanation does not show that the model is fair. The short_sweep report tests for shortcuts.",
-        "The cards show patients' images. Share this report only with those who may see them.",
+        "Its cards show patients' images. To pass the report on, make it `shareable`.",
         RESEARCH_USE,
     ]
     return [Section("The data", [table, notes]), Section("Limits", [limits])]

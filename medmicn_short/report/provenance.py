@@ -16,6 +16,7 @@ import pandas as pd
 import torch
 
 from ..core.device import describe_device
+from ..core.errors import Private
 from ..core.files import plain
 from .page import Section
 
@@ -47,6 +48,10 @@ def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.devi
     }
 
 
+_PLACES = {"table", "test_table", "data_dir", "out_dir", "boxes", "checkpoint", "examples", "concept_labels"}
+_PLACES |= {"concept_set", "vlm", "llm_url", "scheduler"}
+
+
 def provenance_section(record: Mapping[str, Any]) -> Section:
     """That record as a table."""
 
@@ -54,6 +59,8 @@ def provenance_section(record: Mapping[str, Any]) -> Section:
         pairs = value.items() if isinstance(value, Mapping) else None
         return ", ".join(f"{key} = {item}" for key, item in pairs if item is not None) if pairs else str(value)
 
-    return Section(
-        "Provenance", [pd.DataFrame([(k.replace("_", " "), line(v)) for k, v in record.items()], columns=["", "Value"])]
-    )
+    places = {key: value for key, value in record.get("parameters", {}).items() if key in _PLACES and value}
+    public = {**record, "parameters": {k: v for k, v in record.get("parameters", {}).items() if k not in _PLACES}}
+    rows = [(key.replace("_", " "), line(value)) for key, value in public.items()]
+    rows += [("files and addresses", Private(line(places)))] * bool(places)
+    return Section("Provenance", [pd.DataFrame(rows, columns=["", "Value"], dtype=object)])

@@ -37,8 +37,8 @@ def _neck(projection: Projection, weights: dict[str, Tensor]) -> dict[str, Tenso
         "neck.projection.weight": projection.weight,
         "neck.hidden.0.weight": weights["encoder.0.weight"].flatten(0, 1),
         "neck.hidden.0.bias": weights["encoder.0.bias"].flatten(),
-        "neck.hidden.2.weight": torch.block_diag(*weights["encoder.2.weight"]),
-        "neck.hidden.2.bias": weights["encoder.2.bias"].flatten(),
+        "neck.hidden.2.weight": torch.block_diag(*weights["encoder.1.weight"]),
+        "neck.hidden.2.bias": weights["encoder.1.bias"].flatten(),
     }
 
 
