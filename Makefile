@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 READY := .venv/.installed
 export PATH := $(BIN):$(PATH)
+# pip compiles nothing below, so Python must keep what it compiles, or each import of torch takes five times as long.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: report test notebooks pytest lint export installs
 

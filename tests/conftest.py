@@ -1,10 +1,12 @@
-"""What the tests share: the real data, where it is at hand, and a way to run a report."""
+"""What the tests share: the real data, where it is at hand, a way to run a report, and servers on 127.0.0.1."""
 
 import hashlib
+import io
 import json
+import tarfile
 import threading
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,3 +59,46 @@ def serve_as(name, files, server, monkeypatch):
         (server.folder / file).write_bytes(content)
         remotes.append(Remote(file, f"{server.url}/{file}", hashlib.sha256(content).hexdigest(), part or None))
     monkeypatch.setitem(DOWNLOADS, name, remotes)
+
+
+def tar_of(members):
+    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
+        for name, content in members.items():
+            (info := tarfile.TarInfo(name)).size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return packed.getvalue()
+
+
+def says(content, **more):
+    return 200, {"choices": [{"finish_reason": "stop", "message": {"role": "assistant", "content": content, **more}}]}
+
+
+GOOD = says(json.dumps({"findings": ["basal haze", "nodule"]}))
+
+
+class Mock(BaseHTTPRequestHandler):
+    """Gives the server's `replies` in turn, and then the last one for ever."""
+
+    def do_POST(self):
+        requests, replies = self.server.requests, self.server.replies
+        requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.server.authorization = self.headers["Authorization"]
+        status, body = replies[min(len(requests), len(replies)) - 1]
+        if status is None:  # says nothing until the client hangs up
+            self.rfile.read()
+            return
+        self.send_response(status)
+        self.send_header("Content-Type", "text/html" if isinstance(body, str) else "application/json")
+        self.send_header("Retry-After-Ms", "1")
+        self.end_headers()
+        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
+
+
+@pytest.fixture
+def mock():
+    """A language model's server."""
+    with HTTPServer(("127.0.0.1", 0), Mock) as server:
+        server.requests, server.replies, server.url = [], [GOOD], f"http://127.0.0.1:{server.server_port}/v1"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,22 +1,13 @@
 """Downloads, from a server on 127.0.0.1."""
 
 import io
-import tarfile
 import zipfile
 
 import pytest
-from conftest import serve_as
+from conftest import serve_as, tar_of
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
-
-
-def tar_of(members):
-    with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz") as archive:
-        for name, content in members.items():
-            (info := tarfile.TarInfo(name)).size = len(content)
-            archive.addfile(info, io.BytesIO(content))
-    return packed.getvalue()
 
 
 @pytest.fixture

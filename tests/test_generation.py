@@ -4,13 +4,12 @@ import json
 import socket
 import subprocess
 import sys
-import threading
 import time
 import traceback
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
+from conftest import GOOD, says
 
 import medmicn_short as ms
 from medmicn_short.concepts import generate
@@ -18,30 +17,7 @@ from medmicn_short.concepts import generate
 KEY = "sk-made-up-for-this-test"
 
 
-def says(content, **more):
-    return 200, {"choices": [{"finish_reason": "stop", "message": {"role": "assistant", "content": content, **more}}]}
-
-
-GOOD = says(json.dumps({"findings": ["basal haze", "nodule"]}))
 BUSY = 429, {"error": {"message": "Rate limit reached"}}
-
-
-class Mock(BaseHTTPRequestHandler):
-    """Gives the server's `replies` in turn, and then the last one for ever."""
-
-    def do_POST(self):
-        requests, replies = self.server.requests, self.server.replies
-        requests.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
-        self.server.authorization = self.headers["Authorization"]
-        status, body = replies[min(len(requests), len(replies)) - 1]
-        if status is None:  # says nothing until the client hangs up
-            self.rfile.read()
-            return
-        self.send_response(status)
-        self.send_header("Content-Type", "text/html" if isinstance(body, str) else "application/json")
-        self.send_header("Retry-After-Ms", "1")
-        self.end_headers()
-        self.wfile.write((body if isinstance(body, str) else json.dumps(body)).encode())
 
 
 @pytest.fixture(autouse=True)
@@ -49,15 +25,6 @@ def own_cache_and_key(tmp_path, monkeypatch):
     monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path / "cache"))
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-
-
-@pytest.fixture
-def mock():
-    with HTTPServer(("127.0.0.1", 0), Mock) as server:
-        server.requests, server.replies, server.url = [], [GOOD], f"http://127.0.0.1:{server.server_port}/v1"
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
 
 
 def test_a_rate_limit_is_waited_out_and_replies_are_cached(mock):

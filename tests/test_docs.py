@@ -1,0 +1,188 @@
+"""Every command and snippet of the manual, run in order on made-up files, with the work shrunk."""
+
+import os
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import dask
+import dask_jobqueue  # noqa: F401  (its defaults must be loaded before ours are set)
+import nbformat
+import numpy as np
+import papermill.cli
+import pydicom
+import pytest
+import timm
+from conftest import ROOT, serve_as, tar_of
+from PIL import Image
+from pydicom.data import get_testdata_file
+from safetensors.torch import save_file
+from torchvision import transforms
+
+import medmicn_short as ms
+from medmicn_short.api.cli import main
+from medmicn_short.concepts.phantom_clip import train_phantom_clip
+from medmicn_short.report.page import Plot
+from medmicn_short.training import concept_stack, stack
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("data_cards/*.md"))]
+SWEEP, PATIENTS = {"n_scales": 3, "n_seeds": 1}, 60
+
+
+def blocks_of(page):
+    return re.findall(r"^```(bash|python)\n(.*?)^```", page.read_text(encoding="utf-8"), re.S | re.M)
+
+
+def execute(input_path, output_path, parameters, **_):
+    """In the place of papermill's: the notebook's cells in this process, which saves a kernel's start each time."""
+    small = SWEEP | {"image_size": 32, "seeds": [0], "keep_flagged": True}
+    if Path(input_path).stem == "train_micn" or "depth" in parameters:
+        small["epochs"] = 1
+    if not parameters.keys() & {"table", "dataset"}:
+        small["patients"] = PATIENTS
+    if "llm" in parameters:
+        small["vlm"] = train_phantom_clip("clip", steps=0)
+    names = {}
+    for cell in nbformat.read(input_path, 4).cells:
+        if cell.cell_type == "code":
+            exec(cell.source, names)
+        if "parameters" in cell.metadata.get("tags", []):
+            assert parameters.keys() <= names.keys()
+            names |= parameters | {name: value for name, value in small.items() if name in names}
+
+
+@pytest.fixture(autouse=True)
+def shrunk(monkeypatch):
+    optimise = stack.optimise
+    for module in (stack, concept_stack):
+        monkeypatch.setattr(module, "optimise", lambda *a: optimise(*a[:5], replace(a[5], steps=10), *a[6:]))
+    monkeypatch.setattr(Plot, "render", lambda *_: b"")  # other tests draw the figures
+    for module in (papermill, papermill.cli):
+        monkeypatch.setattr(module, "execute_notebook", execute)
+    monkeypatch.setattr(ms, "shortcut_test", partial(ms.shortcut_test, **SWEEP))
+    monkeypatch.setattr(ms, "audit_model", partial(ms.audit_model, **SWEEP))
+    audit = partial(ms.audit_cohort, image_size=32, **SWEEP)
+    monkeypatch.setattr(ms, "audit_cohort", lambda *a, **k: audit(*a, **k | {"resample": "none"}, epochs=1 if "depth" in k else None))
+    monkeypatch.setattr(ms, "label_concepts", partial(ms.label_concepts, image_size=32, keep_flagged=True))
+    monkeypatch.setattr(ms, "train_classifier", partial(ms.train_classifier, image_size=32, epochs=1))
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    """The files that the manual speaks of, in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    Path("nbs").symlink_to(ROOT / "nbs")
+    shutil.copytree(ROOT / "tests/stored/model_1_fused_full", "results/train_micn/model")
+    table = ms.load_cohort("phantom", patients=PATIENTS).table.rename(columns={"label": "diagnosis"})
+    rng = np.random.default_rng(0)
+    table = table.assign(site=rng.choice(["north", "south"], len(table)), ulcer=table["basal haze"])
+    table.to_csv("labels.csv", index=False)
+    table.assign(score=rng.random(len(table))).drop(columns="split").to_csv("scores.csv", index=False)
+    table[["image", "ulcer"]].to_csv("concepts.csv", index=False)
+    table[["image"]].assign(concept="ulcer", present=table.ulcer).to_csv("marks.csv", index=False)
+    data = pydicom.dcmread(get_testdata_file("MR_small.dcm"))
+    for row in table.itertuples():
+        data.update({"PatientAge": f"{row.age:03.0f}Y", "PatientSex": row.sex, "PatientID": row.patient})
+        data.PixelData = np.asarray(Image.open(row.image).resize((64, 64)), "int16").tobytes()
+        Path("dicoms", row.diagnosis).mkdir(parents=True, exist_ok=True)
+        data.save_as(f"dicoms/{row.diagnosis}/{row.Index}.dcm")
+    return table
+
+
+@pytest.fixture
+def nih(table, server, monkeypatch):
+    """The same images as a download of NIH."""
+    findings = table.diagnosis.map({"0": "No Finding", "1": "Effusion|Atelectasis"})
+    columns = {"Image Index": table.index.map("{}.png".format), "Finding Labels": findings, "Patient ID": table.patient}
+    columns |= {"Patient Age": table.age, "Patient Sex": table.sex, "View Position": "PA"}
+    images = {f"images/{row}.png": Path(path).read_bytes() for row, path in table.image.items()}
+    files = {"Data_Entry_2017.csv": table[[]].assign(**columns).to_csv().encode(), "images_001.tar.gz": tar_of(images)}
+    serve_as("nih", files, server, monkeypatch)
+
+
+@pytest.fixture
+def names(table):
+    """The variables that the snippets take for granted."""
+    save_file((module := timm.create_model("resnet18", num_classes=2)).state_dict(), "weights.safetensors")
+    rng = np.random.default_rng(0)
+    return {
+        "cohort": ms.Cohort.from_table("labels.csv", label="diagnosis", attributes=["age"], concepts=["ulcer"]),
+        **{"table": table, "label": table.diagnosis, "paths": table.image[:2].tolist(), "module": module},
+        **{name: table[name] for name in ("age", "patient", "split")},
+        **{"embeddings": rng.normal(size=(len(table), 8)), "scores": rng.random(len(table))},
+        "transform": transforms.Compose([transforms.Resize(32), transforms.Grayscale(3), transforms.ToTensor()]),
+    }
+
+
+@pytest.fixture
+def slurm(tmp_path, monkeypatch):
+    """A Slurm that starts the first job on this machine, and leaves the others queued."""
+    scripts = {
+        "sbatch": f'mkdir {tmp_path}/busy 2>&- && {{ setsid bash -c "$(cat $1)" >&- 2>&- & echo $! >{tmp_path}/job; }}',
+        "scancel": f"kill -9 -$(cat {tmp_path}/job) 2>&-",
+    }
+    for name, script in scripts.items():
+        (tmp_path / name).write_text(f"#!/bin/bash\n{script}\necho $$\n")
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", os.pathsep.join([str(tmp_path), str(Path(sys.executable).parent), os.environ["PATH"]]))
+    local = {"scheduler-options": {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}}
+    local["worker-extra-args"] = ["--host", "127.0.0.1", "--no-dashboard"]
+    with dask.config.set({f"jobqueue.slurm.{key}": value for key, value in local.items()}):
+        yield
+
+
+def run_command(words, background):
+    if words[-1] == "&":
+        process = background.enter_context(subprocess.Popen(["env", *words[:-1]], start_new_session=True))
+        background.callback(os.killpg, process.pid, 9)
+    elif words[0] == "medmicn-short":
+        assert main(words[1:]) == 0
+    elif words[0] == "papermill":
+        papermill.cli.papermill.main(words[1:], standalone_mode=False)
+    elif words[0] == "make":
+        subprocess.run([*words, "--dry-run"], cwd=ROOT, check=True, capture_output=True)
+    else:
+        assert words[:2] == ["pip", "install"]
+        target = Path("installed").resolve()
+        subprocess.run([sys.executable, "-m", *words, "--no-deps", "--target", target], cwd=ROOT, check=True)
+        shipped = {path.name for path in target.glob("medmicn_short/**/*")}
+        assert {"py.typed", "phantom.json", *(path.name for path in ROOT.glob("nbs/*.ipynb"))} <= shipped
+
+
+@pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.stem)
+def test_a_page(page, names, nih, slurm, mock, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPENAI_BASE_URL", mock.url)
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    if page.stem != "own_data":
+        main(["fetch", "nih"])
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        ours = {"8786": free.getsockname()[1], "11434": mock.server_port, "=224": "=32", "\\\n": ""}
+    for number, (language, code) in enumerate(blocks_of(page)):
+        for theirs, mine in ours.items():
+            code = code.replace(theirs, str(mine))
+        if page.stem == "clusters":  # or a later recipe would find its models done
+            monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path / f"cache{number}"))
+        with ExitStack() as background:
+            if language == "python":
+                exec(code, names)
+                continue
+            for words in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
+                run_command(words, background)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!https)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
