@@ -69,7 +69,9 @@ def shrunk(monkeypatch):
     monkeypatch.setattr(ms, "shortcut_test", partial(ms.shortcut_test, **SWEEP))
     monkeypatch.setattr(ms, "audit_model", partial(ms.audit_model, **SWEEP))
     audit = partial(ms.audit_cohort, image_size=32, **SWEEP)
-    monkeypatch.setattr(ms, "audit_cohort", lambda *a, **k: audit(*a, **k | {"resample": "none"}, epochs=1 if "depth" in k else None))
+    monkeypatch.setattr(
+        ms, "audit_cohort", lambda *a, **k: audit(*a, **k | {"resample": "none"}, epochs=1 if "depth" in k else None)
+    )
     monkeypatch.setattr(ms, "label_concepts", partial(ms.label_concepts, image_size=32, keep_flagged=True))
     monkeypatch.setattr(ms, "train_classifier", partial(ms.train_classifier, image_size=32, epochs=1))
 

@@ -7,16 +7,17 @@ import pandas as pd
 import pytest
 
 import medmicn_short as ms
-from medmicn_short.api.jobs import TrainMicn
+from medmicn_short.api.jobs import LabelConcepts, TrainMicn
 from medmicn_short.api.parameters import cohort_for
 from medmicn_short.concepts.phantom_clip import train_phantom_clip
 
 
-def test_prompts_to_labels_to_a_classifier(run_report, tmp_path):
+def test_prompts_to_labels_to_a_classifier(tmp_path):
     vlm, cohort = train_phantom_clip(tmp_path / "clip", steps=150), ms.load_cohort("phantom", patients=300)
     extras = ["pleural effusion", "Nodules", "a shadow that " + "goes on and " * 5 + "on"]
     (tmp_path / "set.txt").write_text("\n".join([*cohort.concepts, *extras]))
-    summary = run_report("label_concepts", patients=300, vlm=vlm, concept_set="set.txt", keep_flagged=True)
+    files = {"concept_set": str(tmp_path / "set.txt"), "out_dir": str(tmp_path / "out")}
+    summary = LabelConcepts(patients=300, vlm=vlm, keep_flagged=True, **files).run().summary
 
     concepts = pd.DataFrame(summary["concepts"]).set_index("concept")
     assert concepts.auc.count() == 9 and concepts.auc.mean() > 0.8 and not concepts.flagged[:9].all()

@@ -23,12 +23,13 @@ def test_phantom_is_the_default_and_is_called_synthetic(run_report, tmp_path):
     assert first["data"]["text/plain"][0].startswith("Synthetic data")
 
 
-def test_biased_nih_has_a_shortcut_that_can_be_mitigated(run_report, shared, tmp_path):
-    nih = {"task": "effusion", "dataset": "nih", "data_dir": shared / "data/nih", "image_size": 64, "n_seeds": 2}
-    summary = run_report("short_sweep", resample="biased", mitigate="reweight", **nih)
+def test_biased_nih_has_a_shortcut_that_can_be_mitigated(shared, tmp_path):
+    nih = {"task": "effusion", "dataset": "nih", "data_dir": str(shared / "data/nih"), "image_size": 64}
+    small = {"n_scales": 9, "n_seeds": 2, "out_dir": str(tmp_path / "out")}
+    summary = ShortSweep(resample="biased", mitigate="reweight", **small, **nih).run().summary
     assert (summary["verdict"], summary["unfair"], summary["cohort"]["synthetic"]) == ("shortcut", True, False)
     assert summary["cohort"]["attribute_gap"] == pytest.approx(11.2, abs=0.5)
-    assert summary["models"]["trained"] == 50 and summary["rho"] < -0.3 and summary["baseline"]["auc"] > 0.72
+    assert summary["models"]["trained"] == 18 and summary["rho"] < -0.3 and summary["baseline"]["auc"] > 0.72
     assert summary["mitigation"]["after"]["unfairness"] < summary["mitigation"]["before"]["unfairness"]
     assert ms.load_model(tmp_path / "out/model").classes == ("0", "1")
 

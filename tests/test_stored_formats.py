@@ -11,7 +11,7 @@ import medmicn_short as ms
 STORED = Path(__file__).parent / "stored"
 
 
-@pytest.mark.parametrize("name", ["model_1_fused_full", "model_1_rulebook_head"])
+@pytest.mark.parametrize("name", ["model_1_fused_full", "model_1_rulebook_head", "model_2_audited_rulebook"])
 def test_a_saved_model_predicts_as_it_did(name):
     model, paths = ms.load_model(STORED / name), sorted(STORED.glob("phantom_*.png"))
     then = pd.read_csv(STORED / name / "expected.csv")
