@@ -1355,7 +1355,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'medmicn_short/short/sweep.py'),
                                            'medmicn_short.short.sweep.sweep_of': ( 'short/sweep.html#sweep_of',
                                                                                    'medmicn_short/short/sweep.py')},
-            'medmicn_short.short.targeted': { 'medmicn_short.short.targeted._too_costly': ( 'short/targeted.html#_too_costly',
+            'medmicn_short.short.targeted': { 'medmicn_short.short.targeted._affordable': ( 'short/targeted.html#_affordable',
                                                                                             'medmicn_short/short/targeted.py'),
                                               'medmicn_short.short.targeted.targeted_remedy': ( 'short/targeted.html#targeted_remedy',
                                                                                                 'medmicn_short/short/targeted.py')},

@@ -51,7 +51,7 @@ def _by_class(evidence: Evidence, figure: Figure) -> None:
                 np.histogram(part.values, edges)[0] / side.sum(), edges, fill=True, alpha=0.5, color=colour, label=label
             )
     ax.set(xlabel=_labels(cases.attribute)[0], ylabel="Share of the class")
-    ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
+    ax.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper center", ncols=2)
 
 

@@ -29,7 +29,7 @@ _MOST_CROSSED = 60
 
 def _shown(groups: pd.DataFrame) -> pd.DataFrame:
     def cell(value: float, low: float, high: float) -> str:
-        return "–" if np.isnan(value) else f"{100 * value:.0f} ({100 * low:.0f}\xa0to\xa0{100 * high:.0f})"
+        return "–" if np.isnan(value) else f"{100 * value:z.0f} ({100 * low:z.0f}\xa0to\xa0{100 * high:z.0f})"
 
     names = groups.attribute + ": " + groups.group + groups.too_small.map({True: " (too small to judge)", False: ""})
     table = groups.filter(["class"]).rename(columns=str.title).assign(Group=names.replace("all: all", "Everyone"))

@@ -27,7 +27,7 @@ from ..training.concept_stack import Concepts
 WORTH_DROPPING = 0.01
 
 
-def _too_costly(remedy: Remedy, reference: Remedy, cases: Cases, seed: int) -> bool:
+def _affordable(remedy: Remedy, reference: Remedy, cases: Cases, seed: int) -> bool:
     val, costs = cases.part("val"), []
     for draws in patient_draws(val.patient, 200, np.random.default_rng(seed)):
         weights = draws * balancing_weights(val.attribute, val.positive)
@@ -35,7 +35,8 @@ def _too_costly(remedy: Remedy, reference: Remedy, cases: Cases, seed: int) -> b
             reweighted_auc(r.scores[cases.split == "val"], val.positive, weights) for r in (reference, remedy)
         )
         costs.append(kept - left)
-    return bool(np.mean(np.concatenate(costs) > WORTH_DROPPING) >= SURE)
+    costly = np.mean(np.concatenate(costs) > WORTH_DROPPING)
+    return bool(costly < SURE if len(remedy.dropped) <= 1 else 1 - costly >= SURE)
 
 
 def targeted_remedy(
@@ -61,4 +62,4 @@ def targeted_remedy(
     allowed = judged[0].candidates[[names == free[: len(names)] for names in drops]]
     if limit is not None:
         return tried[choose_candidate(allowed, limit)], tried
-    return next(tried[i] for i in allowed.index[::-1] if not _too_costly(tried[i], tried[0], cases, seed)), tried
+    return next(tried[i] for i in allowed.index[::-1] if _affordable(tried[i], tried[0], cases, seed)), tried
