@@ -65,6 +65,7 @@ def subgroup_plot(groups: pd.DataFrame, name: str, number: int) -> Plot:
             ax.hlines(places, rows[f"{rate}_low"], rows[f"{rate}_high"], color=colours)
             ax.scatter(rows[rate], places, color=colours)
             ax.set(xlabel=rate.title(), ylim=(len(rows) - 0.5, -0.5))
+            ax.locator_params(axis="x", nbins=4)
             ax.xaxis.set_major_formatter(PercentFormatter(1))
         figure.axes[0].set_yticks(places, [textwrap.fill(group, 28, max_lines=2) for group in rows.group])
         figure.suptitle(textwrap.fill(f"By {name}", 80), fontsize=10.5)
