@@ -63,7 +63,7 @@ def _rate_table(calls: np.ndarray, test: Cases, rng: np.random.Generator) -> pd.
     low, high = draws[1:].quantile([0.025, 0.975]).to_numpy()
     return pd.DataFrame(rows).assign(estimate=draws.iloc[0], low=low, high=high)
 
-# %% ../../nbs/short/baseline.ipynb #2794e450
+# %% ../../nbs/short/baseline.ipynb #34a61e88
 @dataclass(frozen=True, eq=False)
 class Baseline:
     """The ordinary model's calls, and how they depend on the attribute."""
@@ -76,9 +76,14 @@ class Baseline:
     unfair: bool | None
 
 
-def judge_baseline(scores: np.ndarray, cases: Cases, rng: np.random.Generator) -> Baseline:
-    """Threshold `scores` on validation data, and test the calls on test data."""
-    (calls,), (threshold,) = calls_of(scores[None], cases)
+def judge_baseline(
+    scores: np.ndarray, cases: Cases, rng: np.random.Generator, threshold: float | None = None
+) -> Baseline:
+    """Test the calls of `scores` on test data. With no `threshold`, one is tuned on validation data."""
+    if threshold is None or cases.classes:
+        (calls,), (threshold,) = calls_of(scores[None], cases)
+    else:
+        calls = scores > threshold
     test, tested = cases.part("test"), calls[cases.split == "test"]
     p_value = np.nan if too_few_patients(test) else unfairness_p(tested, test)
     unfair = None if np.isnan(p_value) else p_value < ALPHA
