@@ -6,7 +6,7 @@
 __all__ = ['MAX_CONCEPTS', 'class_titles', 'Cohort', 'Roles', 'patient_column', 'patients_of', 'add_columns', 'concept_columns',
            'cohort_from_cells', 'build_cohort']
 
-# %% ../../nbs/data/cohort.ipynb #1501ff6b
+# %% ../../nbs/data/cohort.ipynb #dc355a37
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -20,7 +20,7 @@ from ..core.files import digest, file_digest
 from .folders import folder_table
 from .headers import with_headers
 from .locate import locate_images
-from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies
+from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies, link_by_copies
 from .table import find_column, read_table
 from .values import bad_cells, is_missing, order_classes, parse_attribute, parse_concept, parse_labels
 
@@ -32,7 +32,7 @@ def class_titles(task: str, classes: Sequence[str]) -> list[str]:
     name = "the condition" if task == "label" else task.replace("_", " ")
     return ["normal", "an abnormality"] if name == "abnormal" else [f"no {name.removeprefix('the ')}", name]
 
-# %% ../../nbs/data/cohort.ipynb #faeecbf7
+# %% ../../nbs/data/cohort.ipynb #75a22e53
 @dataclass(frozen=True, eq=False, repr=False)
 class Cohort:
     """Labelled images. `table` has the columns image, label, patient, split, then attributes and concepts."""
@@ -86,6 +86,14 @@ class Cohort:
             if rows.all()
             else replace(self, table=self.table[rows].reset_index(drop=True), notes=(*self.notes, note))
         )
+
+    def check_trainable(self) -> None:
+        """Refuse a cohort that is only a test set."""
+        if not (self.table.split == "train").any():
+            raise InputError(
+                f"{self.name} has no training images: its `split` column holds out every row. That is enough to audit "
+                "a trained model. To train, mark some patients as `train`, or remove that column."
+            )
 
     def names(self) -> pd.Series:
         """Each row's image as the user wrote it."""
@@ -160,7 +168,7 @@ def concept_columns(cells: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
         raise InputError(f"There are over {MAX_CONCEPTS:,} concepts, the limit. Is one of the columns free text?")
     return columns
 
-# %% ../../nbs/data/cohort.ipynb #8fc101ac
+# %% ../../nbs/data/cohort.ipynb #f938198c
 def cohort_from_cells(
     name: str,
     cells: pd.DataFrame,
@@ -198,15 +206,26 @@ def cohort_from_cells(
         dealt_split=not roles.split,
     )
 
+# %% ../../nbs/data/cohort.ipynb #e75f21f0
+def _deal_copies_together(cohort: Cohort, seed: int) -> Cohort:
+    table, linked = cohort.table, link_by_copies(cohort.table.image, cohort.table.patient)
+    if not (sharing := table.patient[linked.isin(linked[linked != table.patient])].nunique()):
+        return cohort
+    note = f"{sharing:,} patients have copies of one another's images. Each such group was kept within one split."
+    table = table.assign(split=assign_splits(linked, table.label, seed=seed))
+    return replace(cohort, table=table, notes=(*cohort.notes, note))
+
 
 def build_cohort(name: str, cells: pd.DataFrame, paths: pd.Series, roles: Roles, **options: Any) -> Cohort:
-    """`cohort_from_cells`, without the images that are copies of held-out ones."""
+    """`cohort_from_cells`, with no image in two splits. Only a split that was given can cost rows."""
     cohort = cohort_from_cells(name, cells, paths, roles, **options)
     if (conflicts := conflicting_copies(cohort.table.image, cohort.table.label)).any():
         note = f"{conflicts.sum():,} images are identical to one with another label, so some labels are wrong."
         cohort = replace(
             cohort, notes=(*cohort.notes, note, Private(f"They are {listing(cohort.names()[conflicts])}."))
         )
+    if cohort.dealt_split:
+        return _deal_copies_together(cohort, options.get("seed", 0))
     copies = leaked_copies(cohort.table.image, cohort.table.split)
     return cohort.keep(
         ~copies, f"{copies.sum():,} copies of validation or test images were left out of an earlier split."
