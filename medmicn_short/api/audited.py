@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_AUDITED_CONCEPTS', 'concepts_of', 'Frozen']
 
-# %% ../../nbs/api/audited.ipynb #896c21b2
+# %% ../../nbs/api/audited.ipynb #591c8672
 from dataclasses import dataclass
 from typing import Any
 
@@ -27,6 +27,7 @@ from ..model.stack import Stack
 from ..training.concept_stack import BYPASS, Concepts
 from ..training.export import concept_network_of, fit_rule_layer, network_of
 from ..training.fit import learn_typical, targets
+from ..training.patients import record_patients
 from ..training.saving import Origin
 
 # %% ../../nbs/api/audited.ipynb #fa5877d3
@@ -50,7 +51,7 @@ def concepts_of(cohort: Cohort, head: str | None) -> Concepts:
     head = choose("head", head or "fused", ["fused", "rulebook"])
     return Concepts(head, cohort.concepts, torch.tensor(labels.to_numpy("float32")))
 
-# %% ../../nbs/api/audited.ipynb #8eb14ff8
+# %% ../../nbs/api/audited.ipynb #cca5e381
 @dataclass(frozen=True, eq=False)
 class Frozen:
     """What an audit at depth head trains on."""
@@ -98,5 +99,6 @@ class Frozen:
             rules=rules,
             plan=plan | {"seed": self.seed},
             history=[],
+            patients=record_patients(cohort),
         )
         return Classifier(network, origin)

@@ -63,7 +63,7 @@ class Explanation(Card):
     def _repr_html_(self) -> str:
         return Section("", [self.plot]).to_html()
 
-# %% ../../nbs/api/classifier.ipynb #2bd2b0a6
+# %% ../../nbs/api/classifier.ipynb #1543ff50
 @dataclass(frozen=True, eq=False, repr=False)
 class Classifier:
     """A trained model."""
@@ -118,6 +118,11 @@ class Classifier:
         ] * self.origin.automatic_concepts
         plot = card_plot(card, "card", titles, self.network.design.head in ("rulebook", "dcr"), "".join(cautions))
         return Explanation(**{field.name: getattr(card, field.name) for field in fields(card)}, plot=plot)
+
+    def forget_identifiers(self) -> "Classifier":
+        """The same model, knowing its training patients by their images alone."""
+        record = self.origin.patients and self.origin.patients.model_copy(update={"identifiers": []})
+        return Classifier(self.network, self.origin.model_copy(update={"patients": record}))
 
     def save(self, folder: str | Path) -> None:
         """Write the model to `folder`, for `load_model`."""

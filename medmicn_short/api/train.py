@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train_classifier']
 
-# %% ../../nbs/api/train.ipynb #06fbfe24
+# %% ../../nbs/api/train.ipynb #2c163e58
 from dataclasses import asdict
 
 from .classifier import Classifier
@@ -19,10 +19,11 @@ from ..model.logic import SEMANTICS, TNORMS
 from ..model.network import DEPTHS, HEADS, Design, Network
 from ..training.fit import fit, targets
 from ..training.inputs import image_vectors
+from ..training.patients import record_patients
 from ..training.plan import make_plan
 from ..training.saving import Origin
 
-# %% ../../nbs/api/train.ipynb #ec2eb7c9
+# %% ../../nbs/api/train.ipynb #c7a450d5
 def _design(cohort: Cohort, head: str, depth: str, semantics: str, tnorm: str) -> Design:
     head = choose("head", head, HEADS)
     if head != "blackbox" and not cohort.concepts:
@@ -74,5 +75,6 @@ def train_classifier(
         rules=rule_table(network, output, targets(val, network)[0]).to_dict("records"),
         plan=asdict(plan),
         history=history.to_dict("records"),
+        patients=record_patients(cohort),
     )
     return Classifier(network, origin)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_PIXELS', 'read_image', 'check_images', 'read_squares', 'square_batches']
 
-# %% ../../nbs/data/images.ipynb #a672e2af
+# %% ../../nbs/data/images.ipynb #633a6475
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +16,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from tqdm import tqdm
 
 from ..core.errors import InputError, listing
+from .pixels import DEFAULT_SCALING, PixelScaling, Window
 
 # %% ../../nbs/data/images.ipynb #6f819e5f
 MAX_PIXELS = 80_000_000
@@ -54,7 +55,7 @@ def _open_dicom(path: Path) -> Image.Image:
     pixels = (pixels - pixels.min()) / (np.ptp(pixels) or np.float32(1))
     return Image.fromarray(1 - pixels if data.PhotometricInterpretation == "MONOCHROME1" else pixels)
 
-# %% ../../nbs/data/images.ipynb #9e23e0f6
+# %% ../../nbs/data/images.ipynb #3e85a817
 def _open(path: Path) -> Image.Image:
     if path.name.lower().removesuffix(".gz").endswith((".nii", ".nrrd", ".mha", ".mhd", ".mgz")):
         raise ValueError("it is a volume; save one slice per file")
@@ -84,12 +85,14 @@ def _decode(path: str | Path, size: int | None = None) -> np.ndarray:
     return pixels[None, ..., 0] if (pixels == pixels[..., :1]).all() else pixels.transpose(2, 0, 1)
 
 
-def read_image(path: str | Path) -> torch.Tensor:
+def read_image(
+    path: str | Path, *, window: Window = None, bit_depth: int | None = None, scaling: PixelScaling | None = None
+) -> torch.Tensor:
     """A float tensor (C, H, W) in [0, 1]. C is 1 for a grey picture, however it is stored, else 3."""
     pixels = torch.from_numpy(_decode(path))
     return pixels / 255 if pixels.dtype == torch.uint8 else pixels
 
-# %% ../../nbs/data/images.ipynb #7e8c1328
+# %% ../../nbs/data/images.ipynb #7ff394c0
 def _square(path: str | Path, size: int) -> np.ndarray | InputError:
     try:
         pixels = _decode(path, size)
@@ -109,7 +112,7 @@ def check_images(paths: Sequence[str | Path]) -> None:
         _raise_all(pool.map(lambda path: _square(path, 1), paths))
 
 
-def read_squares(paths: Sequence[str | Path], size: int) -> torch.Tensor:
+def read_squares(paths: Sequence[str | Path], size: int, scaling: PixelScaling = DEFAULT_SCALING) -> torch.Tensor:
     """Images as uint8 (n, C, size, size); C is 1 if all are grey. One error names every unreadable file."""
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         results = list(pool.map(lambda path: _square(path, size), paths))
@@ -118,12 +121,14 @@ def read_squares(paths: Sequence[str | Path], size: int) -> torch.Tensor:
     shape = (max((len(image) for image in images), default=1), size, size)
     return torch.from_numpy(np.array([np.broadcast_to(image, shape) for image in images], "uint8")).view(-1, *shape)
 
-# %% ../../nbs/data/images.ipynb #7b323f57
-def square_batches(paths: Sequence[str | Path], size: int, batch: int, title: str) -> Iterator[torch.Tensor]:
+# %% ../../nbs/data/images.ipynb #c700c9c9
+def square_batches(
+    paths: Sequence[str | Path], size: int, batch: int, title: str, scaling: PixelScaling = DEFAULT_SCALING
+) -> Iterator[torch.Tensor]:
     """`read_squares`, for `batch` images at a time, with a progress bar."""
     for start in tqdm(range(0, len(paths), batch), title, unit="batch", leave=False, delay=1):
         try:
-            squares = read_squares(paths[start : start + batch], size)
+            squares = read_squares(paths[start : start + batch], size, scaling)
         except InputError:
             check_images(paths[start:])
             raise

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_IMAGE_SIZE', 'GRID_CELLS', 'BackboneSpec', 'describe_backbone', 'Backbone', 'pool_grid']
 
-# %% ../../nbs/model/backbone.ipynb #6550b840
+# %% ../../nbs/model/backbone.ipynb #e1c3c6af
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,8 +18,9 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError, listing
 from ..data.images import read_squares
+from ..data.pixels import DEFAULT_SCALING, PixelScaling
 
-# %% ../../nbs/model/backbone.ipynb #47737b86
+# %% ../../nbs/model/backbone.ipynb #d7053429
 @dataclass(frozen=True)
 class BackboneSpec:
     """A timm architecture, where it is cut, and how images are prepared for it."""
@@ -31,6 +32,7 @@ class BackboneSpec:
     mean: tuple[float, ...]
     std: tuple[float, ...]
     options: dict[str, int]  # for the architecture's constructor
+    scaling: PixelScaling = DEFAULT_SCALING
 
     @property
     def margin(self) -> int:
@@ -42,7 +44,7 @@ class BackboneSpec:
         """The side at which whole images are read."""
         return self.image_size + 2 * self.margin
 
-# %% ../../nbs/model/backbone.ipynb #36d3cb34
+# %% ../../nbs/model/backbone.ipynb #d2b81033
 MAX_IMAGE_SIZE = 1024
 
 
@@ -51,7 +53,11 @@ def _feature_network(name: str, pretrained: bool = False, **options: Any) -> Any
 
 
 def describe_backbone(
-    name: str, image_size: int | None = None, stage: int | None = None, crop: float = 1.0
+    name: str,
+    image_size: int | None = None,
+    stage: int | None = None,
+    crop: float = 1.0,
+    scaling: PixelScaling = DEFAULT_SCALING,
 ) -> BackboneSpec:
     """The spec for a timm model name. `stage=-1` is the last stage. Nothing is downloaded."""
     if not timm.is_model(name):
@@ -75,9 +81,11 @@ def describe_backbone(
         rule = f"a multiple of {patch} " * (patch > 1)
         raise InputError(f"For {name}, image_size must be {rule}from 32 to {MAX_IMAGE_SIZE}, not {size}.")
     options = {"img_size": size} if config.get("fixed_input_size") else {}
-    return BackboneSpec(name, size, stage % len(strides), crop, tuple(config["mean"]), tuple(config["std"]), options)
+    return BackboneSpec(
+        name, size, stage % len(strides), crop, tuple(config["mean"]), tuple(config["std"]), options, scaling
+    )
 
-# %% ../../nbs/model/backbone.ipynb #813ee5d2
+# %% ../../nbs/model/backbone.ipynb #00c279d5
 class Backbone(nn.Module):
     """Images (n, 1 or 3, size, size) in [0, 1] to feature maps (n, channels, h, w)."""
 
@@ -102,7 +110,7 @@ class Backbone(nn.Module):
 
     def read(self, paths: Sequence[str | Path]) -> Tensor:
         """Whole images as uint8 squares."""
-        return read_squares(paths, self.spec.read_size)
+        return read_squares(paths, self.spec.read_size, self.spec.scaling)
 
     def window(self, squares: Tensor) -> Tensor:
         """The part of `squares` that the model sees, as floats on its device."""

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['training_vectors', 'image_vectors']
 
-# %% ../../nbs/training/inputs.ipynb #e1007e83
+# %% ../../nbs/training/inputs.ipynb #10fe832c
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,24 +17,25 @@ from torch import Tensor
 from ..core.device import mixed_precision
 from ..core.settings import cache_folder
 from ..data.images import square_batches
+from ..data.pixels import PixelScaling
 from ..model.network import WIDTH, FrozenNeck, Network
 from .augment import augmented
 from .features import batch_size_for, extract_features
 
-# %% ../../nbs/training/inputs.ipynb #328e69a8
-def _decoded(paths: Sequence[str], size: int) -> list[np.ndarray]:
+# %% ../../nbs/training/inputs.ipynb #6eadaa97
+def _decoded(paths: Sequence[str], size: int, scaling: PixelScaling) -> list[np.ndarray]:
     """Each image as a uint8 (C, size, size) view of a file."""
     cache_folder().mkdir(parents=True, exist_ok=True)
     channels: list[int] = []
     with tempfile.TemporaryFile(dir=cache_folder()) as file:
-        for squares in square_batches(paths, size, max(1, 2**22 // size**2), "Reading images"):
+        for squares in square_batches(paths, size, max(1, 2**22 // size**2), "Reading images", scaling):
             file.write(squares.numpy().data)
             channels += [squares.shape[1]] * len(squares)
         file.flush()
         planes = np.asarray(np.memmap(file, "uint8", "r")).reshape(-1, size, size)
     return np.split(planes, np.cumsum(channels)[:-1])
 
-# %% ../../nbs/training/inputs.ipynb #a6d06d44
+# %% ../../nbs/training/inputs.ipynb #1d5ad993
 def training_vectors(network: Network, paths: Sequence[str], train: Tensor, augment: str) -> Callable[[Tensor], Tensor]:
     """A function from rows of `paths` to their vectors. A frozen neck is fitted to the `train` rows."""
     backbone = network.backbone
@@ -42,7 +43,7 @@ def training_vectors(network: Network, paths: Sequence[str], train: Tensor, augm
         features = extract_features(paths, backbone, precise=True)
         network.neck.fit(features, train)
         return lambda rows: network.neck(features[rows].to(network.device))
-    pixels = _decoded(paths, backbone.spec.read_size)
+    pixels = _decoded(paths, backbone.spec.read_size, backbone.spec.scaling)
 
     def vectors(rows: Tensor) -> Tensor:
         squares = torch.from_numpy(np.stack(np.broadcast_arrays(*(pixels[row] for row in rows.tolist()))))
@@ -54,7 +55,7 @@ def training_vectors(network: Network, paths: Sequence[str], train: Tensor, augm
 
     return vectors
 
-# %% ../../nbs/training/inputs.ipynb #c795000f
+# %% ../../nbs/training/inputs.ipynb #2983a1e8
 @torch.no_grad()
 def image_vectors(network: Network, paths: Sequence[str | Path], cached: bool = False) -> Tensor:
     """The vector of each image, on the network's device. With `cached`, a frozen backbone's features are reused."""
@@ -62,6 +63,6 @@ def image_vectors(network: Network, paths: Sequence[str | Path], cached: bool = 
     if cached and isinstance(network.neck, FrozenNeck):
         return network.neck(extract_features(list(map(str, paths)), backbone, precise=True).to(network.device))
     size = backbone.spec.read_size
-    batches = square_batches(paths, size, 2 * batch_size_for(network.device, size), "Predicting")
+    batches = square_batches(paths, size, 2 * batch_size_for(network.device, size), "Predicting", backbone.spec.scaling)
     vectors = [network.vector(backbone.levels(backbone.window(squares))) for squares in batches]
     return torch.cat([torch.empty(0, WIDTH, device=network.device), *vectors])

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MODEL_FORMAT', 'Origin', 'save_network', 'load_network']
 
-# %% ../../nbs/training/saving.ipynb #0dc9883f
+# %% ../../nbs/training/saving.ipynb #71e4e371
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,12 +18,14 @@ from safetensors.torch import load_file, save_file
 from ..core.device import seeded
 from ..core.errors import InputError
 from ..core.files import file_digest, replacing, write_json
+from ..data.pixels import PixelScaling
 from ..model.backbone import Backbone, BackboneSpec
 from ..model.network import Design, Network
 from .checkpoint import snapshot
+from .patients import PatientRecord
 
-# %% ../../nbs/training/saving.ipynb #5abeb9eb
-MODEL_FORMAT = 2  # 1 had no `Design.offset`, and reads as if it were 0
+# %% ../../nbs/training/saving.ipynb #5c4df447
+MODEL_FORMAT = 3  # 2 had no `scaling` and no `patients`; 1 also had no `Design.offset`, which reads as 0
 
 
 class Origin(BaseModel):
@@ -35,6 +38,7 @@ class Origin(BaseModel):
     rules: list[dict[str, Any]]  # class, rule, support, precision
     plan: dict[str, Any]
     history: list[dict[str, float]]
+    patients: PatientRecord | None = None
 
 
 class _Manifest(BaseModel):
@@ -44,7 +48,7 @@ class _Manifest(BaseModel):
     design: Design
     origin: Origin
 
-# %% ../../nbs/training/saving.ipynb #8402d233
+# %% ../../nbs/training/saving.ipynb #6c53ee06
 def save_network(folder: Path, network: Network, origin: Origin) -> None:
     """Write the two files of a model."""
     with replacing(folder / "model.safetensors") as partial:
@@ -79,8 +83,11 @@ def load_network(folder: Path) -> tuple[Network, Origin]:
         raise InputError(f"{weights} is missing, truncated or from another model. Copy the whole folder again.")
     if manifest.backbone.name not in timm.list_models() + timm.list_pretrained():
         raise InputError(f"This timm has no backbone '{manifest.backbone.name}'. Upgrade timm.")
+    spec = manifest.backbone
+    if manifest.format_version < 3:
+        spec = replace(spec, scaling=PixelScaling(per_image=True))
     with seeded(0):
-        network = Network(Backbone(manifest.backbone, pretrained=False), manifest.design)
+        network = Network(Backbone(spec, pretrained=False), manifest.design)
     try:
         network.load_state_dict(load_file(weights))
     except RuntimeError as error:
