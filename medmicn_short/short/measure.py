@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AUC_MARGIN', 'DRAWS', 'Measures', 'measure']
 
-# %% ../../nbs/short/measure.ipynb #eb78f343
+# %% ../../nbs/short/measure.ipynb #517ba4c1
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,9 +15,10 @@ from .calls import calls_of, class_aucs, mean_auc
 from .cases import patient_draws
 from .encoding import chance_error, encoding_error
 from .fairness import unfairness
+from .folds import out_of_fold, tune_folds
 from .sweep import Sweep
 
-# %% ../../nbs/short/measure.ipynb #47321c26
+# %% ../../nbs/short/measure.ipynb #6bb10688
 AUC_MARGIN = 0.05
 DRAWS = 1000
 
@@ -33,14 +34,16 @@ class Measures:
     encoding_error: np.ndarray  # (draws, models)
     unfairness: np.ndarray  # (draws, models)
     baseline_auc: np.ndarray  # (draws,)
+    fold_calls: tuple[np.ndarray, ...] = ()  # how each fold's baseline calls every image
 
-# %% ../../nbs/short/measure.ipynb #ca1af847
+# %% ../../nbs/short/measure.ipynb #54d89e64
 def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Measures:
     """Threshold and filter on validation data; measure on test data."""
     val, test, baseline = sweep.cases.part("val"), sweep.cases.part("test"), sweep.scale == 0
     val_auc = mean_auc(class_aucs(sweep.scores_on("val"), val)(np.ones((1, len(val.label)))))[0]
     floor = float(val_auc[baseline].mean() - AUC_MARGIN) if min_auc is None else min_auc
-    calls = calls_of(sweep.scores, sweep.cases)[0][:, sweep.cases.split == "test"]
+    by_fold = [calls_of(scores, sweep.cases)[0] for scores in sweep.fold_scores]
+    calls = out_of_fold(sweep.cases, by_fold)[:, sweep.cases.split == "test"] > 0
     auc, error = class_aucs(sweep.scores_on("test"), test), encoding_error(sweep.probes, test.attribute)
     everyone = np.ones((1, len(test.label)))
     rows = [
@@ -53,4 +56,5 @@ def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Me
     models = models.assign(unfairness=gaps[0], kept=val_auc >= floor, val_auc=val_auc)
     lower = float(encoding_error(sweep.bound_probes, test.attribute)(everyone).mean())
     upper = chance_error(sweep.cases.taught.attribute, test.attribute)
-    return Measures(models, lower, upper, floor, errors[1:], gaps[1:], aucs[1:, baseline].mean(1))
+    fold_calls = tuple(tune_folds(sweep.cases, sweep.fold_baselines)[0])
+    return Measures(models, lower, upper, floor, errors[1:], gaps[1:], aucs[1:, baseline].mean(1), fold_calls)

@@ -6,7 +6,7 @@
 __all__ = ['MAX_MODELS', 'gradient_scales', 'Sweep', 'check_sweep', 'patient_weights', 'seed_streams', 'probe_outputs',
            'sweep_of', 'join_sweeps', 'Fitted', 'fit_fold', 'sweep_folds', 'run_sweep']
 
-# %% ../../nbs/short/sweep.ipynb #c1172fbe
+# %% ../../nbs/short/sweep.ipynb #7da6decf
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from ..model.projection import Projection
 from ..model.stack import Stack
 from .cases import Cases
 from .encoding import linear_probe
-from .folds import folds_of, out_of_fold
+from .folds import folds_of, join_at_thresholds, out_of_fold, tune_folds
 from ..training.concept_stack import Concepts, train_concept_stack
 from ..training.stack import Recipe, train_stack
 
@@ -33,7 +33,7 @@ def gradient_scales(count: int) -> np.ndarray:
     below, above = np.geomspace(1, 0.01, count // 2), np.geomspace(1, 0.001, (count - 1) // 2)
     return np.r_[-below, 0, above[::-1]]
 
-# %% ../../nbs/short/sweep.ipynb #9beb8fdb
+# %% ../../nbs/short/sweep.ipynb #9eb4121e
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """What each model of a sweep said."""
@@ -44,10 +44,26 @@ class Sweep:
     scores: np.ndarray  # (models, images) clinical logits, or (models, classes, images) log probabilities
     probes: np.ndarray  # (models, k, test images): the probes' guesses at the attribute
     bound_probes: np.ndarray  # the same for the models that learnt the attribute alone
+    by_fold: tuple[np.ndarray, ...] = ()  # if cross-fitted, each fold's own `scores`
 
     def scores_on(self, split: str) -> np.ndarray:
         """Every model's logits for one split."""
         return self.scores[..., self.cases.split == split]
+
+    @property
+    def fold_scores(self) -> tuple[np.ndarray, ...]:
+        """Each fold's `scores` of all images. Without cross-fitting there is one fold."""
+        return self.by_fold or (self.scores,)
+
+    @property
+    def fold_baselines(self) -> list[np.ndarray]:
+        """Each fold's baseline: the mean score of its models at scale 0."""
+        return [scores[self.scale == 0].mean(0) for scores in self.fold_scores]
+
+    def baseline(self) -> tuple[np.ndarray, float]:
+        """The baseline's score for each image, and the threshold that gives each fold's own calls."""
+        thresholds = tune_folds(self.cases, scores := self.fold_baselines)[1]
+        return join_at_thresholds(self.cases, scores, thresholds), thresholds[0]
 
 # %% ../../nbs/short/sweep.ipynb #e3f37b28
 def _check_fold(cases: Cases) -> None:
@@ -93,7 +109,7 @@ def sweep_of(cases: Cases, scales: np.ndarray, scores: np.ndarray, probes: np.nd
     seeds, (scores, swept) = np.arange(len(scores)), (np.concatenate(array[:, :-1]) for array in (scores, probes))
     return Sweep(cases, np.tile(scales, len(seeds)), np.repeat(seeds, len(scales)), scores, swept, probes[:, -1])
 
-# %% ../../nbs/short/sweep.ipynb #1147270e
+# %% ../../nbs/short/sweep.ipynb #c4ebd570
 def join_sweeps(cases: Cases, sweeps: Sequence[Sweep]) -> Sweep:
     """One record from those of the folds of `cases`."""
     order = np.argsort(np.concatenate([np.flatnonzero(sweep.cases.split == "test") for sweep in sweeps]))
@@ -101,8 +117,9 @@ def join_sweeps(cases: Cases, sweeps: Sequence[Sweep]) -> Sweep:
         np.concatenate([getattr(sweep, name) for sweep in sweeps], -1)[..., order]
         for name in ("probes", "bound_probes")
     )
-    scores = out_of_fold(cases, [sweep.scores for sweep in sweeps])
-    return Sweep(cases, sweeps[0].scale, sweeps[0].seed, scores, probes, bound_probes)
+    scores = tuple(sweep.scores for sweep in sweeps)
+    by_fold = scores if len(scores) > 1 else ()
+    return Sweep(cases, sweeps[0].scale, sweeps[0].seed, out_of_fold(cases, scores), probes, bound_probes, by_fold)
 
 # %% ../../nbs/short/sweep.ipynb #cc7dc5cf
 @dataclass(frozen=True, eq=False)
