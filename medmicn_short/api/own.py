@@ -45,7 +45,7 @@ def _timm_model(name: str, weights: str | Path) -> Any:
         ) from None
     return module
 
-# %% ../../nbs/api/own.ipynb #4cf0961e
+# %% ../../nbs/api/own.ipynb #8488bbeb
 def _normalised(size: int | None, mean: Sequence[float] | None, std: Sequence[float] | None) -> Normalised:
     if size is None or mean is None or std is None:
         raise InputError("Say how the model's images were prepared: `preprocess`, or `image_size`, `mean` and `std`.")
@@ -64,9 +64,14 @@ def _ours(model: Classifier, cohort: Cohort, layer: str | None) -> OwnModel:
     if set(cohort.classes) != set(model.classes):
         raise InputError(f"The model knows {listing(model.classes)}, but the cohort has {listing(cohort.classes)}.")
     title, output = f"your model of {model.origin.dataset}", model.classes.index(cohort.classes[-1])
-    return OwnModel(model.network, layer or "neck", partial(_windows, model.network.backbone), title, output)
+    read = partial(_windows, model.network.backbone)
+    own = OwnModel(
+        model.network, layer or "neck", read, title, output, activation="softmax", output_names=model.classes
+    )
+    own.seen = getattr(model.origin, "patients", None)
+    return own
 
-# %% ../../nbs/api/own.ipynb #778826ab
+# %% ../../nbs/api/own.ipynb #87583f28
 def audit_model(
     model: nn.Module | Classifier | str | Path,
     /,
@@ -80,6 +85,7 @@ def audit_model(
     mean: Sequence[float] | None = None,
     std: Sequence[float] | None = None,
     output: int | None = None,
+    activation: str | None = None,
     **options: Any,
 ) -> Audit:
     """Audit a module, a timm name with its `weights`, or a model of ours or its folder.
@@ -100,7 +106,14 @@ def audit_model(
     if isinstance(model, nn.Module):
         read = Transformed(preprocess) if preprocess else _normalised(image_size, mean, std)
         how = "your preprocessing" if preprocess else f"stretched to {image_size} px, mean {mean}, SD {std}"
-        own = OwnModel(model, layer, read, f"{title} ({how}; up to {layer or 'its last linear layer'})", output)
+        own = OwnModel(
+            model,
+            layer,
+            read,
+            f"{title} ({how}; up to {layer or 'its last linear layer'})",
+            output,
+            activation=activation,
+        )
     elif preprocess or described or output is not None:
         raise InputError("A saved model of ours knows its preprocessing and outputs. With a timm name, give `weights`.")
     else:

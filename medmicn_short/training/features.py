@@ -28,8 +28,8 @@ from ..data.images import check_images
 from ..model.backbone import GRID_CELLS, Backbone, pool_grid
 from ..model.own import OwnModel
 
-# %% ../../nbs/training/features.ipynb #df14ef9d
-CACHE_VERSION = 1
+# %% ../../nbs/training/features.ipynb #c265d38b
+CACHE_VERSION = 2
 
 
 def weights_digest(module: nn.Module) -> str:
