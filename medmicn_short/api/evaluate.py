@@ -5,10 +5,11 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate_classifier']
 
-# %% ../../nbs/api/evaluate.ipynb #79e71756
+# %% ../../nbs/api/evaluate.ipynb #cbbc35c4
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,8 +27,12 @@ from ..report.model_text import alignment_blocks, answer_section, closing_sectio
 from ..report.page import Plot, Report, Section
 from ..report.provenance import FORMAT_VERSION, provenance, provenance_section
 from ..training.inputs import image_vectors
+from ..training.patients import seen_patients
 
-# %% ../../nbs/api/evaluate.ipynb #1ad22ac3
+# %% ../../nbs/api/evaluate.ipynb #b758f261
+_SEEN = "have an image or an identifier that the model was trained or validated on, so these figures may flatter it."
+
+
 def _cards(model: Classifier, cohort: Cohort, predictions: pd.DataFrame) -> list[Plot]:
     test = predictions[predictions.split == "test"]
     titles, right = (
@@ -41,7 +46,7 @@ def _cards(model: Classifier, cohort: Cohort, predictions: pd.DataFrame) -> list
         plots.append(replace(plot, name=f"card_{number}", caption=f"{truth} {plot.caption}"))
     return plots
 
-# %% ../../nbs/api/evaluate.ipynb #3eaec893
+# %% ../../nbs/api/evaluate.ipynb #b23f61cd
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Report):
     """A classifier, measured on a cohort's test patients."""
@@ -49,7 +54,7 @@ class Evaluation(Report):
     model: Classifier
     cohort: Cohort
     assessment: Assessment
-    predictions: pd.DataFrame  # image, patient, split, label, predicted, probability
+    predictions: pd.DataFrame  # image, patient, split, label, predicted, its probability, and p_<class>
     provenance: dict[str, Any]
     subgroups: Subgroups | None = None
 
@@ -58,6 +63,9 @@ class Evaluation(Report):
         measured = {name: getattr(self.assessment, name) for name in ("concepts", "interventions", "pointing")}
         groups = {"groups": self.subgroups.table} if self.subgroups else {}
         return {"predictions": self.predictions, "rules": self.model.rules, **measured, **groups}
+
+    def save_extras(self, folder: Path) -> None:
+        self.model.save(folder / "model")
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -84,8 +92,10 @@ class Evaluation(Report):
         training = [training_plot(pd.DataFrame(model.origin.history))] if model.origin.history else []
         how = "Warm colours mark the evidence for what each panel names; after NOT, the evidence that it is absent."
         source = "automatic labels" if cohort.automatic_concepts else "labels"
+        answer = answer_section(assessment, cohort, design)
+        cautions = [f"Caution: {note}" for note in cohort.notes if note.endswith(_SEEN)]
         return [
-            answer_section(assessment, cohort, design),
+            Section(answer.title, [*cautions, *answer.blocks]),
             *[rules_section(model.rules, cohort, design, model.tie_order)] * bool(len(model.rules)),
             Section("Why did it say that?", [how, *_cards(model, cohort, self.predictions)]),
             Section("Can the explanations be trusted?", [*alignment_blocks(assessment), *curve]),
@@ -97,7 +107,7 @@ class Evaluation(Report):
             provenance_section(self.provenance),
         ]
 
-# %% ../../nbs/api/evaluate.ipynb #a94a444a
+# %% ../../nbs/api/evaluate.ipynb #36aafe89
 def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     """Measure `model` on the test split of `cohort`, whose patients it must not have been trained on."""
     started, network, table = time.perf_counter(), model.network, cohort.table
@@ -109,6 +119,10 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     predictions = cohort.listed().assign(
         predicted=np.array(model.classes)[predicted.numpy()], probability=probability.numpy()
     )
+    predictions[[f"p_{name}" for name in model.classes]] = chances.numpy()
+    if (seen := seen_patients(model.origin.patients, cohort) & test).any():
+        caution = f"{table.patient[seen].nunique():,} test patients {_SEEN}"
+        cohort = replace(cohort, notes=(*cohort.notes, caution))
     assessment = assess(network, cohort, f[torch.tensor(test)])
     groups = subgroups_of(cohort, test, chances.T.double().numpy(), predicted.numpy(), "The model on the test patients")
     spec = network.backbone.spec

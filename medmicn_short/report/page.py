@@ -6,14 +6,16 @@
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Block', 'Plot', 'Section', 'shareable_section', 'page_html',
            'save_page', 'Report']
 
-# %% ../../nbs/report/page.ipynb #2e3493bd
+# %% ../../nbs/report/page.ipynb #5f577c03
 import base64
 import html
 import io
+import json
 import re
+import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -24,8 +26,9 @@ from cycler import cycler
 from IPython.display import display
 from matplotlib.figure import Figure
 
-from ..core.errors import Private
 from ..core.files import replacing, write_csv, write_json, write_text
+from ..core.results import private_folder, staged_results
+from .shareable import IDENTIFIERS, PLACES, Redactor, find_names, pseudonymise
 
 # %% ../../nbs/report/page.ipynb #ecd4c2c8
 BLUE, ORANGE, GREEN, RED, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
@@ -116,17 +119,21 @@ class Section:
                 display({"image/png": block.png, "text/plain": f"Figure: {block.name}"}, raw=True)
             _show(*_forms(block))
 
-# %% ../../nbs/report/page.ipynb #2891d55a
-def shareable_section(section: Section) -> Section:
-    """`section` without what is private."""
+# %% ../../nbs/report/page.ipynb #62c2f6cc
+def shareable_section(section: Section, redactor: Redactor | None = None) -> Section:
+    """`section` without what is private, and without the names that `redactor` blanks."""
+    redact = redactor or Redactor()
+
+    def public(block: Block) -> Block:
+        if isinstance(block, Plot):
+            return (
+                block if (caption := redact.text(block.caption)) == block.caption else replace(block, caption=caption)
+            )
+        return redact.table(block) if isinstance(block, pd.DataFrame) else redact.json(block)
+
     blocks = [block for block in section.blocks if not (isinstance(block, Plot) and block.private)]
     left_out = ["Patients' images are left out of this shareable report."] * (len(blocks) < len(section.blocks))
-    public = [[line for line in b if not isinstance(line, Private)] if isinstance(b, list) else b for b in blocks]
-    public = [
-        b.map(lambda cell: "(left out)" if isinstance(cell, Private) else cell) if isinstance(b, pd.DataFrame) else b
-        for b in public
-    ]
-    return Section(section.title, [*public, *left_out])
+    return Section(redact.text(section.title), [*map(public, blocks), *left_out])
 
 # %% ../../nbs/report/page.ipynb #29066b5a
 _CSS = """body{font:16px/1.5 system-ui,sans-serif;max-width:58em;margin:2em auto;padding:0 1em;color:#222}
@@ -151,7 +158,7 @@ def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
         for number, table in enumerate((block for block in section.blocks if isinstance(block, pd.DataFrame)), 1):
             write_csv(folder / "tables" / f"{name}_{number}.csv", table)
 
-# %% ../../nbs/report/page.ipynb #6ea4f52a
+# %% ../../nbs/report/page.ipynb #1f9af0c4
 class Report(ABC):
     """Sections for people, and a summary and tables for programs."""
 
@@ -177,9 +184,24 @@ class Report(ABC):
         """The contents of `summary.json`."""
         return self.summary
 
+    def private_names(self) -> set[str]:
+        """The names of the user's files and folders, which a shareable report blanks wherever they stand."""
+        blocks = [block for section in self.sections for block in section.blocks]
+        labels = {label for table in self.tables.values() for label in table.get("label", ())}
+        return {*find_names([self.stored, blocks])} - labels
+
+    def save_extras(self, folder: Path) -> None:  # noqa: B027
+        """Write further files of this run, such as a model, into `folder`. They are swapped in with the rest."""
+
+    @property
+    def _parameters(self) -> dict[str, Any]:
+        return dict(getattr(self, "provenance", {}).get("parameters", {}))
+
     def _pages(self, shareable: bool = False) -> list[Section]:
-        asked = shareable or getattr(self, "provenance", {}).get("parameters", {}).get("shareable")
-        return [shareable_section(section) for section in self.sections] if asked else self.sections
+        if not (shareable or self._parameters.get("shareable")):
+            return self.sections
+        redactor = Redactor(self.private_names())
+        return [shareable_section(section, redactor) for section in self.sections]
 
     def show(self) -> None:
         """Display the whole report."""
@@ -187,19 +209,46 @@ class Report(ABC):
 
     def to_html(self, shareable: bool = False) -> str:
         """The report as one page; if `shareable`, without patients' images or file names."""
-        return page_html(self.sections[0].title, self._pages(shareable))
+        pages = self._pages(shareable)
+        return page_html(pages[0].title, pages)
 
-    def save(self, folder: str | Path) -> None:
-        """Write the tables, `summary.json`, `report.html` and the figures."""
-        folder = Path(folder).expanduser()
-        (folder / "summary.json").unlink(missing_ok=True)  # written last, it vouches for the rest
-        for name, table in self.tables.items():
-            write_csv(folder / f"{name}.csv", table)
-        save_page(folder, self.sections[0].title, self._pages())
-        write_json(folder / "summary.json", self.stored)
+    def save(self, folder: str | Path, shareable: bool = False) -> None:
+        """Replace the run in `folder` with this one. If `shareable`, no file names a patient, an image or a path."""
+        _save(self, Path(folder), shareable or bool(self._parameters.get("shareable")))
 
     def __repr__(self) -> str:
-        return str(self.sections[0])
+        return str(self._pages()[0])
 
     def _repr_html_(self) -> str:
-        return self.sections[0].to_html()
+        return self._pages()[0].to_html()
+
+# %% ../../nbs/report/page.ipynb #0c30d532
+def _save_names(report: Report, staged: Path, folder: Path, inputs: Sequence[str]) -> None:
+    """Save the tables that name images or patients, and any record beside them, in the private folder."""
+    if named := {name: table for name, table in report.tables.items() if {*IDENTIFIERS} & {*table}}:
+        with staged_results(private_folder(folder), inputs=inputs) as private:
+            for name, table in named.items():
+                write_csv(private / f"{name}.csv", table)
+                if (record := staged / f"{name}.json").exists():
+                    shutil.copy(record, private)
+            write_json(private / "summary.json", report.stored)
+
+
+def _save(report: Report, folder: Path, shareable: bool) -> None:
+    tables, summary, pages = report.tables, report.stored, report._pages(shareable)
+    inputs = [str(value) for key, value in report._parameters.items() if key in PLACES - {"out_dir"} and value]
+    with staged_results(folder, shareable, inputs) as staged:
+        report.save_extras(staged)
+        save_page(staged, pages[0].title, pages)
+        if shareable:
+            _save_names(report, staged, folder, inputs)
+            redact = Redactor(report.private_names())
+            tables, summary = {name: redact.table(t) for name, t in pseudonymise(tables).items()}, redact.json(summary)
+            for path in staged.rglob("*.json"):
+                content = json.loads(path.read_bytes())  # of a model, only the origin can change: the rest predicts
+                write_json(
+                    path, content | redact.json({k: content[k] for k in content.keys() - {"design", "backbone"}})
+                )
+        for name, table in tables.items():
+            write_csv(staged / f"{name}.csv", table)
+        write_json(staged / "summary.json", summary)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'RESEARCH_USE', 'AUTOMATIC', 'ACCESS', 'SYNTHETIC', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/provenance.ipynb #469b2350
+# %% ../../nbs/report/provenance.ipynb #caffef70
 import platform
 import time
 from collections.abc import Mapping
@@ -19,8 +19,9 @@ from ..core.device import describe_device
 from ..core.errors import Private
 from ..core.files import plain
 from .page import Section
+from .shareable import PLACES
 
-# %% ../../nbs/report/provenance.ipynb #73549a91
+# %% ../../nbs/report/provenance.ipynb #35001c18
 FORMAT_VERSION = 1
 RESEARCH_USE = "This is a research tool, not a medical device. Do not base a decision about a patient on it."
 AUTOMATIC = "The concept labels are automatic: a model made them, and no person has checked them."
@@ -48,10 +49,6 @@ def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.devi
     }
 
 
-_PLACES = {"table", "test_table", "data_dir", "out_dir", "boxes", "checkpoint", "examples", "concept_labels"}
-_PLACES |= {"concept_set", "vlm", "llm_url", "scheduler"}
-
-
 def provenance_section(record: Mapping[str, Any]) -> Section:
     """That record as a table."""
 
@@ -59,8 +56,8 @@ def provenance_section(record: Mapping[str, Any]) -> Section:
         pairs = value.items() if isinstance(value, Mapping) else None
         return ", ".join(f"{key} = {item}" for key, item in pairs if item is not None) if pairs else str(value)
 
-    places = {key: value for key, value in record.get("parameters", {}).items() if key in _PLACES and value}
-    public = {**record, "parameters": {k: v for k, v in record.get("parameters", {}).items() if k not in _PLACES}}
+    places = {key: value for key, value in record.get("parameters", {}).items() if key in PLACES and value}
+    public = {**record, "parameters": {k: v for k, v in record.get("parameters", {}).items() if k not in PLACES}}
     rows = [(key.replace("_", " "), line(value)) for key, value in public.items()]
     rows += [("files and addresses", Private(line(places)))] * bool(places)
     return Section("Provenance", [pd.DataFrame(rows, columns=["", "Value"], dtype=object)])
