@@ -5,20 +5,30 @@
 # %% auto #0
 __all__ = ['folder_table']
 
-# %% ../../nbs/data/folders.ipynb #cb3d8256
+# %% ../../nbs/data/folders.ipynb #bf0ce07b
 from pathlib import Path
 
 import pandas as pd
 
 from ..core.errors import InputError, fold, listing
+from .dicom import read_dataset
 from .locate import IMAGE_SUFFIXES, files_under
 from .splits import SPELLINGS
 
-# %% ../../nbs/data/folders.ipynb #4b54d20c
+# %% ../../nbs/data/folders.ipynb #2a3c7813
+def _is_image(path: Path) -> bool:
+    if path.suffix.lower() in {*IMAGE_SUFFIXES, ""}:
+        return path.name.upper() != "DICOMDIR"  # a disc's index
+    try:
+        return "Rows" in read_dataset(path)
+    except Exception:  # it is not DICOM, or damaged; either way it is counted in the notes
+        return False
+
+
 def folder_table(root: Path, image: str, label: str) -> tuple[pd.DataFrame, list[str]]:
     """The images under `root`, with their class and any split, and notes."""
     files = [path.relative_to(root) for path in files_under(root)]
-    images = [path for path in files if path.suffix.lower() in {*IMAGE_SUFFIXES, ""} and len(path.parts) > 1]
+    images = [path for path in files if len(path.parts) > 1 and _is_image(root / path)]
     tops = {path.parts[0] for path in images}
     splits = {name for name in tops if fold(name) in SPELLINGS}
     if splits and splits != tops:

@@ -5,25 +5,25 @@
 # %% auto #0
 __all__ = ['HEADER_FIELDS', 'with_headers']
 
-# %% ../../nbs/data/headers.ipynb #f4dcdbd6
+# %% ../../nbs/data/headers.ipynb #172cfca6
 import re
 from collections.abc import Sequence
+from pathlib import Path
 
 import pandas as pd
 
 from ..core.errors import InputError, choose, listing
+from .dicom import read_dataset
 from .table import find_column
 
-# %% ../../nbs/data/headers.ipynb #c92943d1
+# %% ../../nbs/data/headers.ipynb #bbf294f6
 HEADER_FIELDS = ("age", "sex", "patient")
 
 
 def _fields(path: str) -> tuple[str, str, str] | None:
-    import pydicom
-
     tags = ["PatientAge", "PatientSex", "PatientID", "PatientBirthDate", "StudyDate"]
     try:
-        header = pydicom.dcmread(path, stop_before_pixels=True, specific_tags=tags)
+        header = read_dataset(Path(path))
         age, sex, patient, *dates = (str(header.get(tag) or "").strip() for tag in tags)
     except Exception:  # a damaged file raises every kind of exception
         return None

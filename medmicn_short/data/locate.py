@@ -16,8 +16,8 @@ import pandas as pd
 from ..core.errors import InputError, listing
 from .images import check_images
 
-# %% ../../nbs/data/locate.ipynb #44856eda
-IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp", ".dcm", ".webp", ".gif"}
+# %% ../../nbs/data/locate.ipynb #210b9b0a
+IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".dcm", ".dicom", ".ima", ".webp", ".gif"}
 
 
 def name_key(name: str) -> str:
@@ -26,36 +26,37 @@ def name_key(name: str) -> str:
     stem, dot, suffix = lower.rpartition(".")
     return stem if dot + suffix in IMAGE_SUFFIXES else lower
 
-# %% ../../nbs/data/locate.ipynb #06ebde1f
+# %% ../../nbs/data/locate.ipynb #5bbb9c97
+_exists, _is_file, _is_folder = os.path.exists, os.path.isfile, os.path.isdir  # pathlib's raise on an over-long name
+
+
+def _fault(name: str, matches: list[Path]) -> str:
+    if matches:
+        return f"'{name}' could be {listing(path.name for path in matches)}"
+    return f"'{name}' is missing" if len(name) < 256 else f"'{name[:60]}…' is missing, or too long for a path"
+
+
 def locate_images(names: pd.Series, root: Path) -> tuple[pd.Series, list[str]]:
     """Absolute paths for `names`, and notes. If any is missing, one error names all that are wrong."""
 
     @functools.cache
     def entries(folder: Path) -> dict[str, list[Path]]:
         found = defaultdict(list)
-        for entry in sorted(folder.iterdir()) if folder.is_dir() else []:
-            if entry.suffix.lower() in IMAGE_SUFFIXES or not entry.suffix or entry.is_dir():
-                found[name_key(entry.name)].append(entry)
+        for entry in sorted(folder.iterdir()) if _is_folder(folder) else []:
+            found[name_key(entry.name)].append(entry)
         return found
 
     def candidates(name: str) -> list[Path]:
         paths = [root]
         for part in PurePosixPath(name.replace("\\", "/")).parts:
             paths = [
-                p
-                for at in paths
-                for p in ([at / part] if (at / part).exists() else entries(at).get(name_key(part), []))
+                p for at in paths for p in ([at / part] if _exists(at / part) else entries(at).get(name_key(part), []))
             ]
-        return [path for path in paths if path.is_file()]
+        return [path for path in paths if _is_file(path)]
 
-    exact = {name: [root / name] for name in names.unique() if (root / name).is_file()}
+    exact = {name: [root / name] for name in names.unique() if _is_file(root / name)}
     found = {name: exact.get(name) or candidates(name) for name in names.unique()}
-    problems = [
-        f"row {row}: '{name}' "
-        + (f"could be {listing(path.name for path in found[name])}" if found[name] else "is missing")
-        for row, name in names.items()
-        if len(found[name]) != 1
-    ]
+    problems = [f"row {row}: {_fault(name, found[name])}" for row, name in names.items() if len(found[name]) != 1]
     if problems:
         message = (
             f"Looking for images from {root}: {listing(problems, 100)}. Correct the names or set the image folder."
