@@ -21,7 +21,7 @@ from ..data.images import read_squares
 from ..model.backbone import BackboneSpec
 from ..training.features import batch_size_for, cached_rows, weights_digest
 
-# %% ../../nbs/concepts/heatmaps.ipynb #a82e0261
+# %% ../../nbs/concepts/heatmaps.ipynb #c7de5a64
 class Encoder(nn.Module):
     """Images to a unit vector for each patch."""
 
@@ -44,7 +44,7 @@ class Encoder(nn.Module):
     def windows(self, paths: Sequence[str]) -> list[Tensor]:
         """The part of each image that the encoder sees, as uint8 batches."""
         seen = slice(self.spec.margin, self.spec.margin + self.spec.image_size)
-        squares = read_squares(paths, self.spec.read_size)[..., seen, seen]
+        squares = read_squares(paths, self.spec.read_size, self.spec.scaling)[..., seen, seen]
         return list(squares.split(max(8, batch_size_for(self.device, self.spec.image_size))))
 
     def apply_to(self, paths: Sequence[str], reduce: Callable[[Tensor], Tensor]) -> Tensor:

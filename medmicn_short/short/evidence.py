@@ -19,7 +19,7 @@ from .placed import Placed
 from .sweep import Sweep, run_sweep
 from .verdict import Verdict, decide
 
-# %% ../../nbs/short/evidence.ipynb #db0a93ab
+# %% ../../nbs/short/evidence.ipynb #0b9cec5d
 @dataclass(frozen=True)
 class Subject:
     """What was audited."""
@@ -49,7 +49,8 @@ def gather_evidence(sweep: Sweep, subject: Subject, min_auc: float | None, seed:
     """Measure and judge `sweep`."""
     cases, rng = sweep.cases, np.random.default_rng(seed)
     measures = measure(sweep, min_auc, rng)
-    baseline = judge_baseline(sweep.scores[sweep.scale == 0].mean(0), cases, rng)
+    scores, threshold = sweep.baseline()
+    baseline = judge_baseline(scores, cases, rng, threshold)
     return Evidence(subject, cases, measures, baseline, decide(measures, cases, rng))
 
 # %% ../../nbs/short/evidence.ipynb #d5f4b25c
