@@ -58,7 +58,7 @@ def mitigation_of(remedy: Remedy, evidence: Evidence, cohort: Cohort, backbone: 
     """Measure a black box's `remedy`, and make a classifier of it. That needs no features."""
     return _measured(remedy, evidence.baseline, evidence.cases, Frozen(cohort, backbone, torch.empty(0), None, seed))
 
-# %% ../../nbs/api/mitigation.ipynb #f4c8f898
+# %% ../../nbs/api/mitigation.ipynb #893fa490
 def mitigate_audit(
     frozen: Frozen,
     evidence: Evidence,
@@ -71,12 +71,15 @@ def mitigate_audit(
     """Find a remedy, measure it, and make a classifier of it."""
     baseline, cases, alternatives = (naming or evidence).baseline, evidence.cases, None
     task, how = (frozen.features, cases, baseline), (frozen.seed, frozen.device)
+    calls = (naming or evidence.measures).fold_calls
 
     def general(method: str) -> Remedy:
-        return find_remedy(*task, method, limit, 1 if naming else n_seeds, *how, frozen.concepts)
+        return find_remedy(*task, method, limit, 1 if naming else n_seeds, *how, frozen.concepts, fold_calls=calls)
 
     if method == "concepts" and naming and frozen.concepts:
-        remedy, tried = targeted_remedy(*task, frozen.concepts, naming.carriers.named, protect, limit, *how)
+        nominees = naming.carriers.nominees
+        options = frozen.concepts, next(iter(nominees), naming.carriers.named), protect, limit
+        remedy, tried = targeted_remedy(*task, *options, *how, fold_carriers=nominees, fold_calls=calls)
         alternatives = _alternatives(baseline, [*tried, general("subsample"), general("reverse")], remedy, cases)
     else:
         remedy = general(method)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Naming', 'name_shortcut']
 
-# %% ../../nbs/api/naming.ipynb #9289f584
+# %% ../../nbs/api/naming.ipynb #7bb2dc7b
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -23,10 +23,10 @@ from ..short.baseline import Baseline, judge_baseline
 from ..short.carriers import Carriers, Opened, calls_at, find_carriers
 from ..short.contributions import fitted_from
 from ..short.evidence import Evidence
-from ..short.folds import out_of_fold
+from ..short.folds import join_at_thresholds, tune_folds
 from ..short.sweep import Fitted
 
-# %% ../../nbs/api/naming.ipynb #7d1e55cd
+# %% ../../nbs/api/naming.ipynb #54cb7dca
 @dataclass(frozen=True, eq=False)
 class Naming:
     """How the attribute reaches the decision."""
@@ -38,6 +38,7 @@ class Naming:
     where: Where
     changed: pd.DataFrame  # the test images whose call changes when the carriers are neutralised
     cards: list[Plot]
+    fold_calls: tuple[np.ndarray, ...] = ()  # how the first seed's model of each fold calls every image
 
     def sections(self, evidence: Evidence) -> list[Section]:
         """Its part of the report."""
@@ -60,8 +61,9 @@ def _where(frozen: Frozen, model: Classifier, evidence: Evidence, baseline: Base
     classes = cases.label[rows] if cases.classes else np.ones(len(rows), int)
     return where_maps(network, probe, frozen.cohort.table.image[rows].tolist(), classes)
 
-# %% ../../nbs/api/naming.ipynb #34d259e5
+# %% ../../nbs/api/naming.ipynb #afb02274
 _CARDS = 2
+_HINDSIGHT = "That uses the image's true label, so it is a diagnosis of the model and not a prediction."
 
 
 def _changed(frozen: Frozen, opened: Opened, baseline: Baseline, carriers: Carriers) -> pd.DataFrame:
@@ -83,18 +85,20 @@ def _cards(frozen: Frozen, model: Classifier, changed: pd.DataFrame, attribute: 
     for number, row in enumerate(changed.head(_CARDS).itertuples(), 1):
         plot, value = model.explain(cohort.table.image[row.Index]).plot, cohort.table[attribute][row.Index]
         who = f"The label of {row.image} ({attribute} {value if isinstance(value, str) else f'{value:g}'})"
-        caption = f"{who} is {titles[row.label]}. {plot.caption} Without the shortcut: {titles[row.neutralised]}."
+        neutral = f"With the carriers neutralised, the call becomes {titles[row.neutralised]}. {_HINDSIGHT}"
+        caption = f"{who} is {titles[row.label]}. {plot.caption} {neutral}"
         plots.append(replace(plot, name=f"changed_{number}", caption=caption))
     return plots
 
-# %% ../../nbs/api/naming.ipynb #fe9e7e78
+# %% ../../nbs/api/naming.ipynb #f2b4baf7
 def name_shortcut(frozen: Frozen, folds: Sequence[Fitted], evidence: Evidence) -> Naming:
     """Open the baseline of a sweep of concept models."""
     assert frozen.concepts
     cases, opened, name = evidence.cases, [Opened.of(fitted) for fitted in folds], evidence.cases.attribute.name
     carriers = find_carriers(evidence, opened, frozen.concepts.parts, frozen.seed)
-    first = out_of_fold(cases, [one.scores()[0] for one in opened])
-    baseline = judge_baseline(first, cases, np.random.default_rng(frozen.seed))
+    calls, thresholds = tune_folds(cases, scores := [one.scores()[0] for one in opened])
+    first = join_at_thresholds(cases, scores, thresholds)
+    baseline = judge_baseline(first, cases, np.random.default_rng(frozen.seed), thresholds[0])
     threshold = 0.0 if cases.classes else baseline.threshold
     model = frozen.classifier(folds[0].projection, opened[0].stack, 0, threshold, attribute=name)
     f, labels = frozen.vectors(model.network, "test")
@@ -102,4 +106,4 @@ def name_shortcut(frozen: Frozen, folds: Sequence[Fitted], evidence: Evidence) -
     rules = rules_by_group(model.network, output, labels.cpu().numpy(), attribute, carriers.named)
     changed = _changed(frozen, opened[0], baseline, carriers)
     where, cards = _where(frozen, model, evidence, baseline), _cards(frozen, model, changed, name)
-    return Naming(carriers, model, baseline, rules, where, changed, cards)
+    return Naming(carriers, model, baseline, rules, where, changed, cards, tuple(calls))

@@ -111,7 +111,7 @@ def _where_plot(where: Where, task: str, attribute: str) -> Plot:
     )
     return Plot("where", caption, draw, (8, 3), private=True)
 
-# %% ../../nbs/report/carriers.ipynb #ef7006d0
+# %% ../../nbs/report/carriers.ipynb #6c93bdd6
 def carrier_sections(
     carriers: Carriers,
     rules: pd.DataFrame,
@@ -125,7 +125,10 @@ def carrier_sections(
 ) -> list[Section]:
     """The evidence for the answer to "through what?". `titles` says what to call each class."""
     split = [carriers_plot(carriers, attribute)] if carriers.has_gap else [carriers_answer(carriers, attribute)]
-    count = f"With the carriers neutralised, that model's call changes on {changed:,} of its test images."
+    count = (
+        f"With the carriers neutralised, that model's call changes on {changed:,} of its test images. Neutralising "
+        "uses each image's true label, so it cannot be done for a new patient."
+    )
     return [
         Section(f"Which concept carries {attribute}?", [*split, *_rule_blocks(rules, titles, attribute, rules_decide)]),
         Section(

@@ -18,7 +18,7 @@ from .page import BLUE, GREY, ORANGE, Plot, Section
 from ..short.evidence import Evidence
 from ..short.mitigate import Remedy
 
-# %% ../../nbs/report/mitigation.ipynb #aa849125
+# %% ../../nbs/report/mitigation.ipynb #1a24f43a
 def mitigation_summary(remedy: Remedy, table: pd.DataFrame) -> dict[str, Any]:
     """The `mitigation` entry of `summary.json`."""
     sets = {name: rows.set_index("measure")[["before", "after"]].to_dict() for name, rows in table.groupby("test_set")}
@@ -26,6 +26,7 @@ def mitigation_summary(remedy: Remedy, table: pd.DataFrame) -> dict[str, Any]:
         "scale": remedy.candidates.scale[remedy.chosen],
         "fairness_limit": remedy.limit,
         "dropped": remedy.dropped,
+        "folds": [{"scale": scale, "dropped": dropped} for scale, dropped in remedy.fold_choices],
     }
     return {
         "method": remedy.method,
@@ -64,7 +65,7 @@ def _plot(table: pd.DataFrame) -> Plot:
     )
     return Plot("mitigation", caption, draw, (9, 3))
 
-# %% ../../nbs/report/mitigation.ipynb #8a28401f
+# %% ../../nbs/report/mitigation.ipynb #4765938d
 _HOW = {
     "subsample": "dropping training images until the classes match in {}",
     "reweight": "weighting training images so that the classes match in {}",
@@ -73,6 +74,16 @@ _HOW = {
 }
 
 
+def _other_folds(remedy: Remedy) -> str:
+    if len(set(remedy.fold_choices)) < 2:
+        return ""
+    choices = [
+        f"to drop {' and '.join(dropped) or 'nothing'}" if remedy.method == "concepts" else f"the scale {scale:.2g}"
+        for scale, dropped in remedy.fold_choices
+    ]
+    return f" Each fold chose for itself, and they differ. In order, they chose {'; '.join(choices)}."
+
+# %% ../../nbs/report/mitigation.ipynb #00bc3e27
 def mitigation_section(evidence: Evidence, remedy: Remedy, table: pd.DataFrame) -> Section:
     """The remedy against the baseline."""
     name, rows = evidence.cases.attribute.name, table.set_index(["test_set", "measure"])
@@ -101,6 +112,7 @@ def mitigation_section(evidence: Evidence, remedy: Remedy, table: pd.DataFrame) 
     )
     if remedy.method == "concepts":
         result += f" It does without: {'; '.join(remedy.dropped)}." if remedy.dropped else " It drops no concept."
+        result += " That was chosen on training and validation patients, so it can differ from the confirmed carriers."
     if remedy.limit is not None:
         result += (
             f" It has the best validation AUC of the candidates within the limit of {remedy.limit:g}. The limit was "
@@ -114,11 +126,11 @@ def mitigation_section(evidence: Evidence, remedy: Remedy, table: pd.DataFrame) 
         "report."
     )
     if evidence.cases.fold is not None:
-        basis += " Both are measured over the three folds. The saved model is that of the first."
+        basis += " Both are measured over the three folds. The saved model is that of the first." + _other_folds(remedy)
     named = table.assign(measure=table.measure.map(_MEASURES))
     return Section("Can it be mitigated?", [warning, result, _plot(table), basis, named])
 
-# %% ../../nbs/report/mitigation.ipynb #845ff9fe
+# %% ../../nbs/report/mitigation.ipynb #719bbb3f
 def alternatives_section(table: pd.DataFrame) -> Section:
     """The targeted remedy beside the general ones, and what each removal costs."""
     names = table.method.where(table.method != "concepts", "neutralise, drop " + table.dropped.replace("", "nothing"))
@@ -137,7 +149,8 @@ def alternatives_section(table: pd.DataFrame) -> Section:
     shown = shown.assign(**{"Balanced AUC": table.balanced_auc, "Cost of the removal": targeted.iloc[0] - targeted})
     caption = "Every remedy on the same test patients, at matched sensitivity. The best are at the bottom right."
     advice = (
-        "The choice was made on validation data. A concept can be a true sign of the disease and tied to the attribute "
+        "The choice was made without the test patients. Where folds chose differently, the chosen row joins their "
+        "choices and has the first fold's name. A concept can be a true sign of the disease and tied to the attribute "
         "too: name it in `protect`, and it is neither dropped nor neutralised."
     )
     return Section("Which remedy?", [Plot("remedies", caption, draw, (8.5, max(3.6, 0.5 * len(table)))), shown, advice])

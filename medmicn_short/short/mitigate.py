@@ -4,11 +4,11 @@
 
 # %% auto #0
 __all__ = ['METHODS', 'AFFORDABLE', 'WRECKED', 'check_mitigation', 'matched_thresholds', 'choose_candidate', 'Remedy',
-           'judge_candidates', 'find_remedy']
+           'join_remedies', 'judge_fold', 'judge_candidates', 'find_remedy']
 
-# %% ../../nbs/short/mitigate.ipynb #fa6fef9d
+# %% ../../nbs/short/mitigate.ipynb #a30ede63
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -23,7 +23,7 @@ from ..model.stack import Stack
 from .baseline import Baseline
 from .cases import Cases
 from .fairness import unfairness
-from .folds import folds_of, out_of_fold
+from .folds import folds_of, join_at_thresholds
 from .ranking import reweighted_auc
 from .sweep import Fitted, fit_fold, gradient_scales, patient_weights, seed_streams
 from ..training.concept_stack import Concepts
@@ -75,7 +75,7 @@ def choose_candidate(candidates: pd.DataFrame, limit: float | None) -> int:
         return int(cost[fair].fillna(0).idxmin())
     return int(candidates.val_unfairness[~(cost > WRECKED)].idxmin())
 
-# %% ../../nbs/short/mitigate.ipynb #b556d595
+# %% ../../nbs/short/mitigate.ipynb #398d5bc0
 @dataclass(frozen=True, eq=False)
 class Remedy:
     """The chosen model: column `chosen` of `stack`, after `projection`."""
@@ -89,6 +89,7 @@ class Remedy:
     projection: Projection
     stack: Stack
     dropped: tuple[str, ...] = ()  # the concepts, or the bypass, that it does without
+    fold_choices: tuple[tuple[float, tuple[str, ...]], ...] = ()  # each fold's gradient scale, and what it dropped
 
     @property
     def meets_limit(self) -> bool | None:
@@ -96,22 +97,35 @@ class Remedy:
         return None if self.limit is None else bool(self.candidates.val_unfairness[self.chosen] <= self.limit)
 
 
-def judge_candidates(
-    method: str, limit: float | None, folds: Sequence[Fitted], cases: Cases, baseline: Baseline
-) -> list[Remedy]:
-    """Each column of the `folds`' stacks as a remedy, at the baseline's sensitivity on validation data."""
-    scores = out_of_fold(cases, [fitted.stack.read_out(fitted.x)[0].mean(0).numpy() for fitted in folds])
-    val, is_val, stack = cases.part("val"), cases.split == "val", folds[0].stack.cpu()
-    thresholds = matched_thresholds(scores[:, is_val & cases.positive], baseline.calls[is_val & cases.positive].sum())
+def join_remedies(cases: Cases, remedies: Sequence[Remedy]) -> Remedy:
+    """The first fold's remedy, with each test image scored by the remedy of the fold that tests it."""
+    scores = join_at_thresholds(cases, [one.scores for one in remedies], [one.threshold for one in remedies])
+    choices = tuple((float(one.candidates.scale[one.chosen]), one.dropped) for one in remedies)
+    return replace(remedies[0], scores=scores, fold_choices=choices)
+
+# %% ../../nbs/short/mitigate.ipynb #3fbcc391
+def judge_fold(method: str, limit: float | None, fitted: Fitted, baseline_calls: np.ndarray) -> list[Remedy]:
+    """Each column of one fold's stack as a remedy, at the sensitivity of `baseline_calls` on validation data."""
+    scores, fold = fitted.stack.read_out(fitted.x)[0].mean(0).numpy(), fitted.fold
+    val, is_val, stack = fold.part("val"), fold.split == "val", fitted.stack.cpu()
+    thresholds = matched_thresholds(scores[:, is_val & fold.positive], baseline_calls[is_val & fold.positive].sum())
     calls, balanced = scores[:, is_val] > thresholds[:, None], balancing_weights(val.attribute, val.positive)[None]
     table = pd.DataFrame({"scale": stack.scales.flatten().tolist()}).assign(
         val_auc=[reweighted_auc(one[is_val], val.positive, balanced)[0] for one in scores],
         val_unfairness=unfairness(calls, val.positive, val.attribute, np.ones_like(balanced))[0],
     )
     return [
-        Remedy(method, limit, table, index, scores[index], float(thresholds[index]), folds[0].projection, stack)
+        Remedy(method, limit, table, index, scores[index], float(thresholds[index]), fitted.projection, stack)
         for index in table.index
     ]
+
+
+def judge_candidates(
+    method: str, limit: float | None, folds: Sequence[Fitted], cases: Cases, baseline: Baseline
+) -> list[Remedy]:
+    """Each column of the `folds`' stacks as a remedy, with none chosen."""
+    judged = [judge_fold(method, limit, fitted, baseline.calls) for fitted in folds]
+    return [join_remedies(cases, column) for column in zip(*judged, strict=True)]
 
 
 def find_remedy(
@@ -124,13 +138,20 @@ def find_remedy(
     seed: int,
     device: torch.device,
     concepts: Concepts | None = None,
+    *,
+    fold_calls: Sequence[np.ndarray] = (),
 ) -> Remedy:
-    """Train the candidates of `method` and choose one. Test images take no part."""
+    """In each fold, train the candidates of `method` and choose one. Its test images take no part.
+
+    `fold_calls` are the calls of each fold's own baseline. Without them, all folds match those of `baseline`.
+    """
     reversals, streams = gradient_scales(15)[:7].tolist(), seed_streams(seed, min(n_seeds, MAX_ENSEMBLE))
     scales = reversals if method == "reverse" and limit is None else [*(reversals if limit else []), 0.0]
-    folds = [
-        fit_fold(features, fold, scales, streams, device, concepts, _row_weights(method, fold.part("train"), seed))
-        for fold in folds_of(cases)
-    ]
-    remedies = judge_candidates(method, limit, folds, cases, baseline)
-    return remedies[choose_candidate(remedies[0].candidates, limit)]
+    folds, chosen = folds_of(cases), []
+    for fold, calls in zip(folds, fold_calls or [baseline.calls] * len(folds), strict=True):
+        weights = _row_weights(method, fold.part("train"), seed)
+        remedies = judge_fold(
+            method, limit, fit_fold(features, fold, scales, streams, device, concepts, weights), calls
+        )
+        chosen.append(remedies[choose_candidate(remedies[0].candidates, limit)])
+    return join_remedies(cases, chosen)
