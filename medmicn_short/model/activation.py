@@ -41,7 +41,7 @@ def infer_activation(outputs: Tensor, one_per_class: bool) -> tuple[str, str]:
         return "softmax", "a sigmoid would often claim every finding at once"
     return "sigmoid", "the outputs vary like separate findings"
 
-# %% ../../nbs/model/activation.ipynb #16d2260d
+# %% ../../nbs/model/activation.ipynb #eb38bdc4
 def _rank_agreement(outputs: Tensor, column: int) -> float:
     readings = torch.stack([outputs.log_softmax(1)[:, column], outputs[:, column]])
     return float(torch.corrcoef(readings.argsort(stable=True).argsort().double())[0, 1]) if len(outputs) > 2 else 1.0
@@ -75,4 +75,9 @@ def activate(outputs: Tensor, activation: str | None, columns: list[int], one_pe
     if activation == "none":
         return outputs[:, columns].clamp(0, 1), f"as it is, with no activation.{remark}"
     probabilities = outputs.softmax(1) if activation == "softmax" else outputs.sigmoid()
+    if (full := (probabilities[:, columns] == 1).double().mean()) > 0.1:
+        remark += (
+            f" {full:.0%} of the scores come out as exactly 1, and so tie. If the outputs are not logits, but on a "
+            "scale such as 0 to 100, divide them to lie from 0 to 1."
+        )
     return probabilities[:, columns], f"after a {activation}.{remark}"

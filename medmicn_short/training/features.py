@@ -5,13 +5,15 @@
 # %% auto #0
 __all__ = ['CACHE_VERSION', 'weights_digest', 'cached_rows', 'batch_size_for', 'extract_features', 'own_key', 'own_features']
 
-# %% ../../nbs/training/features.ipynb #7c58bdb4
+# %% ../../nbs/training/features.ipynb #9039e295
 import uuid
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -21,7 +23,7 @@ from torch import Tensor, nn
 from tqdm import tqdm
 
 from ..core.device import fast_dtype, mixed_precision
-from ..core.errors import InputError
+from ..core.errors import InputError, listing
 from ..core.files import digest, file_digest, replacing
 from ..core.settings import cache_folder
 from ..data.images import check_images
@@ -104,32 +106,65 @@ def extract_features(paths: Sequence[str], backbone: Backbone, precise: bool = F
         paths, store, sum(backbone.channels) * GRID_CELLS, compute, min(32 * batch, 1024), "Image features"
     )
 
-# %% ../../nbs/training/features.ipynb #5ed3b857
+# %% ../../nbs/training/features.ipynb #a4785785
+def _run(own: OwnModel, paths: Sequence[str]) -> tuple[Tensor, Tensor]:
+    inputs, weight = None, next(own.parameters(), None)
+    try:
+        inputs = own.read(paths)
+        features, outputs = own(inputs if weight is None else inputs.to(weight.device))
+    except (InputError, MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # the user's code can raise anything
+        given = f"a tensor of shape {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else "a list of PIL images"
+        raise InputError(
+            f"The model could not be run on {listing(paths, 2)} ({type(error).__name__}: {error}). "
+            + ("Preparing the images failed. " if inputs is None else f"It was given {given}. ")
+            + "`preprocess` must turn a PIL image into its input, or `image_size` and `mean` must fit it; the model "
+            "and its `layer` must each give one tensor."
+        ) from error
+    return features.cpu(), outputs.cpu()
+
+
+def _key(own: OwnModel, identity: str | None, example: tuple[Tensor, Tensor]) -> str:
+    known = identity or (weights_digest(own), own.behaviour)
+    return digest(CACHE_VERSION, known, *(values.numpy() for values in example))
+
+
 @torch.no_grad()
 def own_key(own: OwnModel, example: str) -> tuple[str, int, int]:
     """A key for what `own` computes, and how many features and outputs it has."""
-    try:
-        features, outputs = own(own.read([example]).to(next(own.parameters()).device))
-    except (RuntimeError, TypeError, AttributeError, AssertionError) as error:
-        raise InputError(
-            f"The model could not be run on {example} ({error}). `preprocess` must turn a PIL image into its input, or "
-            "`image_size` and `mean` must fit it; the model and its `layer` must each give one tensor."
-        ) from error
-    key = digest(CACHE_VERSION, weights_digest(own), features.cpu().numpy(), outputs.cpu().numpy())
-    return key, features.shape[1], outputs.shape[1]
+    features, outputs = _run(own, [example])
+    return _key(own, own.identity(), (features, outputs)), features.shape[1], outputs.shape[1]
+
+# %% ../../nbs/training/features.ipynb #723b7f52
+_UNSTEADY = (
+    "Your model gave two different results for one image, so its scores hold noise. Take any random augmentation out "
+    "of `preprocess`, and call eval() on a network inside a function."
+)
 
 
 @torch.no_grad()
 def own_features(paths: Sequence[str], own: OwnModel) -> tuple[Tensor, Tensor]:
-    """The features of each image as fp16 and the outputs as fp32, through the cache."""
-    (key, width, count), device = own_key(own, paths[0]), next(own.parameters()).device
+    """The features of each image as fp16 (n, d), where d may be 0, and the outputs as fp32 (n, k)."""
+    identity, example = own.identity(), _run(own, paths[:1])
+    width, count = (values.shape[1] for values in example)
 
     def compute(names: list[str]) -> Tensor:
-        parts = [own(own.read(names[at : at + 16]).to(device)) for at in range(0, len(names), 16)]
+        parts = [_run(own, names[at : at + 16]) for at in range(0, len(names), 16)]
+        if any((features.shape[1], outputs.shape[1]) != (width, count) for features, outputs in parts):
+            raise InputError("The number of outputs or features changes between images. Give them all one size.")
         features, outputs = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
-        return torch.cat([features, outputs, outputs - outputs.half()], 1)  # the cache is fp16: keep the remainder
+        return torch.cat([features, outputs.flatten().view(torch.uint8).view(len(names), -1)], 1)
 
-    rows = cached_rows(paths, cache_folder() / "features" / key, width + 2 * count, compute, 512, "Your model")
-    if not rows.isfinite().all():
-        raise InputError("The model gives NaN for some images. Check its weights and its preprocessing.")
-    return rows[:, :width], sum(rows[:, width:].float().split(count, 1), torch.zeros(()))
+    kept = cache_folder() / "features" / _key(own, identity, example)
+    with nullcontext(kept) if identity else TemporaryDirectory() as store:
+        rows = cached_rows(paths, Path(store), width + 4 * count, compute, 512, "Your model")
+    features, outputs = rows[:, :width], rows[:, width:].byte().flatten().view(torch.float32).view(len(paths), count)
+    if not (finite := features.isfinite().all(1) & outputs.isfinite().all(1)).all():
+        failed = listing([path for path, fine in zip(paths, finite, strict=True) if not fine], 3)
+        raise InputError(f"The model gives NaN or infinity for {failed}. Check its weights and its preprocessing.")
+    if not torch.allclose(outputs[0], example[1][0], rtol=0.01, atol=0.01) and _UNSTEADY not in own.notes:
+        own.notes += (_UNSTEADY,)
+        warnings.warn(_UNSTEADY, stacklevel=2)
+    own.behaviour = "" if identity else digest(rows.numpy())
+    return features, outputs
