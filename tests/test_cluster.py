@@ -8,11 +8,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
+import dask
 import pytest
 import torch
-from distributed import Client
+from distributed import Client, Scheduler, SpecCluster, Worker
 
 import medmicn_short as ms
+from medmicn_short.short.cluster import keep_workers, on_cluster
 
 SWEEP = {"depth": "full", "epochs": 1, "image_size": 32, "n_scales": 3, "n_seeds": 2, "device": "cpu"}
 PATIENTS = 60
@@ -76,3 +78,56 @@ def test_disturbed_sweeps_give_the_same_models(tmp_path, monkeypatch, start):
         workers[0].kill()
         assert len(units(cache)) < 8
         assert sweep.result() == undisturbed
+
+
+class Queue(SpecCluster):
+    """What dask-jobqueue's clusters are built on, with workers in this process for jobs."""
+
+    def scale(self, n=0, jobs=0):
+        return super().scale(n or jobs)
+
+    def end_jobs(self):
+        for worker in list(self.workers.values()):
+            self.sync(worker.close, executor_wait=False)
+
+
+@pytest.fixture
+def queue():
+    local = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
+    parts = {
+        "scheduler": {"cls": Scheduler, "options": local},
+        "worker": {"cls": Worker, "options": local | {"nthreads": 1}},
+    }
+    with dask.config.set({"distributed.deploy.lost-worker-timeout": "10ms"}), Queue(**parts) as cluster:
+        yield cluster
+
+
+def end_jobs_midway(queue, scheduler, gate):
+    """The results of four units, of which all but one wait until the first jobs have ended."""
+
+    def work(gate, unit):
+        while unit and not gate.exists():
+            time.sleep(0.01)
+        return 2 * unit
+
+    first = dict(on_cluster(work, gate, [0], scheduler))
+    with ThreadPoolExecutor() as pool:
+        rest = pool.submit(dict, on_cluster(work, gate, [1, 2, 3], scheduler))
+        wait_for(lambda: any(worker.state.executing for worker in queue.workers.values()))
+        queue.end_jobs()
+        gate.touch()
+        return first | rest.result()
+
+
+def test_jobs_that_reach_their_time_limit_are_replaced(queue, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEDMICN_WORKER_WAIT", "2")
+    with keep_workers(queue, jobs=1, every=0.05) as scheduler:
+        assert end_jobs_midway(queue, scheduler, tmp_path / "gate") == {0: 0, 1: 2, 2: 4, 3: 6}
+
+
+def test_a_sweep_stops_when_its_jobs_are_gone_for_good(queue, tmp_path, monkeypatch):
+    monkeypatch.setenv("MEDMICN_WORKER_WAIT", "0.005")
+    queue.scale(1)
+    queue.wait_for_workers(1)
+    with pytest.raises(ms.InputError, match="no worker for .* time limit"):
+        end_jobs_midway(queue, queue.scheduler_address, tmp_path / "gate")

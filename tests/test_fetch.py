@@ -1,13 +1,20 @@
 """Downloads, from a server on 127.0.0.1."""
 
+import hashlib
 import io
+import random
+import threading
 import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from conftest import serve_as, tar_of
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
+from medmicn_short.data import download
+
+CONTENT = random.Random(0).randbytes(5500)
 
 
 @pytest.fixture
@@ -47,3 +54,56 @@ def test_nothing_is_unpacked_outside_the_folder(server, monkeypatch, tmp_path):
     with pytest.raises(SystemExit):
         main(["fetch", "wbcatt", "--to", str(tmp_path / "data")])
     assert list(tmp_path.rglob("escaped.txt")) == [tmp_path / "data/a/escaped.txt"]
+
+
+class Flaky(BaseHTTPRequestHandler):
+    """Is busy at first, and then hangs up after every 1,000 bytes. Its first `server.whole` replies ignore `Range`."""
+
+    def do_GET(self):
+        asked = self.server.asked
+        asked.append(int(self.headers.get("Range", "bytes=0-")[6:-1]))
+        start = asked[-1] * (len(asked) > self.server.whole)
+        if len(asked) == 1 or start >= self.server.down_at:
+            return self.send_error(503)
+        if start >= len(CONTENT):
+            return self.send_error(416)
+        self.send_response(206 if start else 200)
+        self.send_header("Content-Length", len(CONTENT) - start)
+        self.end_headers()
+        return self.wfile.write(CONTENT[start : start + 1000])
+
+
+@pytest.fixture
+def flaky(monkeypatch):
+    with HTTPServer(("127.0.0.1", 0), Flaky) as http:
+        http.asked, http.whole, http.down_at = [], 0, 10**6
+        threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
+        remote = download.Remote("a.csv", f"http://127.0.0.1:{http.server_port}/a", hashlib.sha256(CONTENT).hexdigest())
+        monkeypatch.setitem(download.DOWNLOADS, "wbcatt", [remote])
+        monkeypatch.setattr(download, "PAUSES", (0, 0))
+        yield http
+        http.shutdown()
+
+
+def fetched(folder):
+    return [path.read_bytes() for path in download.fetch("wbcatt", folder).iterdir()]
+
+
+def test_a_download_goes_on_where_it_stopped(flaky, tmp_path):
+    flaky.down_at = 2000
+    with pytest.raises(ms.InputError, match="503.*goes on where it stopped"):
+        fetched(tmp_path)
+    flaky.down_at = 10**6
+    assert fetched(tmp_path) == [CONTENT]
+    assert flaky.asked == [0, 0, 1000, 2000, 2000, 2000, 3000, 4000, 5000]
+
+
+def test_a_server_may_ignore_the_range(flaky, tmp_path):
+    flaky.whole = 3
+    assert fetched(tmp_path) == [CONTENT]
+
+
+@pytest.mark.parametrize("kept", [b"damaged", CONTENT, CONTENT * 2], ids=["damaged", "whole", "too long"])
+def test_what_was_kept_is_checked(flaky, tmp_path, kept):
+    (tmp_path / ".a.csv.partial").write_bytes(kept)
+    assert fetched(tmp_path) == [CONTENT]

@@ -36,13 +36,56 @@ def test_a_rate_limit_is_waited_out_and_replies_are_cached(mock):
     assert ms.generate_concepts(["ill", "well"], "mock", mock.url) == concepts and len(mock.requests) == 4
 
 
+ANSWER = '{"findings": ["basal haze"]}'
+CUT_OFF = 200, {"choices": [{"finish_reason": "length", "message": {"role": "assistant", "content": ANSWER[:-5]}}]}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        f'<think>Perhaps {{"findings": ["fog"]}}.</think>\n{ANSWER}',
+        f"The template opened the tag.</think>{ANSWER}",
+        [{"type": "thinking", "thinking": [{"type": "text", "text": "{fog}"}]}, {"type": "text", "text": ANSWER}],
+        f"Here they are:\n```json\n{ANSWER}\n```\nI hope that this helps.",
+    ],
+)
+def test_the_answer_is_found_in_what_surrounds_it(mock, content):
+    mock.replies = [says(content)]
+    assert ms.generate_concepts(["ill"], "mock", mock.url).names == ["basal haze"]
+
+
+def test_the_schema_is_plain_and_a_server_may_refuse_it(mock):
+    mock.replies = [(400, {"error": "This type is unavailable"}), (422, {"error": "Unknown field"}), GOOD]
+    assert ms.generate_concepts(["ill"], "mock", mock.url).names == ["basal haze", "nodule"]
+    strict, loose, plain = (request.get("response_format") for request in mock.requests)
+    assert strict["json_schema"]["schema"]["properties"]["findings"]["items"] == {"type": "string"}
+    assert loose == {"type": "json_object"} and plain is None
+
+
+def test_a_model_that_repeats_the_example_is_noticed(mock):
+    mock.replies = [GOOD, says('{"findings": ["orange breast", "thin beak"]}')]
+    with pytest.warns(UserWarning, match="For well it only repeated"):
+        assert "repeated" in ms.generate_concepts(["ill", "well"], "mock", mock.url).origin
+
+
+def test_cached_letters_are_not_served(mock, tmp_path):
+    concepts = ms.generate_concepts(["ill"], "mock", mock.url)
+    next(tmp_path.glob("cache/replies/*.json")).write_text('["b", "n"]')
+    assert [ms.generate_concepts(["ill"], "mock", mock.url) for _ in range(2)] == [concepts] * 2
+    assert len(mock.requests) == 2
+
+
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
         (BUSY, "429.*try later"),
         ((401, {"error": {"message": f"Incorrect API key: {KEY}"}}), "Incorrect API key"),
         (says(None, refusal="I cannot help with that."), "is a refusal: I cannot"),
+        ((400, {"error": {"message": "No such model"}}), "No such model"),
         (says(""), "is empty"),
+        (says(f"<think>Perhaps {ANSWER}"), "is empty"),
+        (says('{"findings": ["b", "n"]}'), "not words: 'b', 'n'"),
+        (CUT_OFF, "cut off"),
         (says('{"findings": []}'), "is empty"),
         (says('{"findings": ["haze", "nod'), "not the JSON"),
         (says('{"findings": "haze"}'), "not the JSON"),

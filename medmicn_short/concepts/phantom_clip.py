@@ -22,7 +22,7 @@ from ..data.images import read_squares
 from ..data.phantom import load_phantom
 from ..training.checkpoint import snapshot
 
-# %% ../../nbs/concepts/phantom_clip.ipynb #fe7acca9
+# %% ../../nbs/concepts/phantom_clip.ipynb #039780db
 SIZE = 121
 _CONFIG: dict[str, Any] = {
     "embed_dim": 32,
@@ -33,7 +33,7 @@ _CONFIG: dict[str, Any] = {
     },
     "text_cfg": {"context_length": 20, "width": 32, "heads": 2, "layers": 1},
 }
-_PREPROCESS = {"mean": [0.5] * 3, "std": [0.25] * 3}
+_PREPROCESS = {"mean": [0.5] * 3, "std": [0.25] * 3, "resize_mode": "squash", "interpolation": "bilinear"}
 
 # %% ../../nbs/concepts/phantom_clip.ipynb #636f6db0
 def _contrastive_loss(logits: Tensor, matches: Tensor) -> Tensor:

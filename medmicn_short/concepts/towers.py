@@ -5,22 +5,46 @@
 # %% auto #0
 __all__ = ['Tower', 'NativeViT', 'TimmTower', 'ClipResNet', 'path_error', 'patch_encoder']
 
-# %% ../../nbs/concepts/towers.ipynb #00c4180a
+# %% ../../nbs/concepts/towers.ipynb #a03fa650
 import math
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
 
 from .heatmaps import Encoder
 from ..core.errors import InputError
+from ..data.images import check_images, read_image
 from ..model.backbone import BackboneSpec
+from ..training.features import batch_size_for
 
-# %% ../../nbs/concepts/towers.ipynb #e059f2d6
+# %% ../../nbs/concepts/towers.ipynb #0087f7dc
+def _read_resized(paths: Sequence[str], spec: BackboneSpec, resizing: Mapping[str, Any]) -> Tensor:
+    """Images as uint8 (n, 3, size, size)."""
+    from open_clip import image_transform
+
+    transform = image_transform(spec.read_size, False, mean=(0, 0, 0), std=(1, 1, 1), **resizing)
+
+    def read(path: str) -> Tensor:
+        picture = to_pil_image((read_image(path, scaling=spec.scaling) * 255).round().byte())
+        return (transform(picture) * 255).round().byte()
+
+    try:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            return torch.stack(list(pool.map(read, paths)))
+    except InputError:
+        check_images(paths)  # names every unreadable file
+        raise
+
+# %% ../../nbs/concepts/towers.ipynb #41269f97
 class Tower(Encoder):
     """An open_clip image tower as an encoder of patches."""
 
     extra_tokens = 0  # those before the patches
+    resizing: Mapping[str, Any] | None = None  # open_clip's resize_mode, interpolation and fill_color
 
     def __init__(self, visual: Any, spec: BackboneSpec) -> None:
         super().__init__()
@@ -31,6 +55,16 @@ class Tower(Encoder):
 
     def project(self, tokens: Tensor) -> Tensor:
         raise NotImplementedError
+
+    def extra_repr(self) -> str:  # a part of the cache's key
+        return str(self.resizing)
+
+    def windows(self, paths: Sequence[str]) -> list[Tensor]:
+        if self.resizing is None:
+            return super().windows(paths)
+        seen = slice(self.spec.margin, self.spec.margin + self.spec.image_size)
+        squares = _read_resized(paths, self.spec, self.resizing)[..., seen, seen]
+        return list(squares.split(max(8, batch_size_for(self.device, self.spec.image_size))))
 
     def pixels(self, images: Tensor) -> Tensor:
         """Images in [0, 1] as the tower expects them."""

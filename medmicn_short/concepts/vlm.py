@@ -41,7 +41,15 @@ class VisionLanguageModel:
         """(names, width). In a template, {} stands for the name."""
         return self._mean_vector(names, templates) - (self._mean_vector(names, negated) if negated else 0)
 
-# %% ../../nbs/concepts/vlm.ipynb #fad79a3e
+# %% ../../nbs/concepts/vlm.ipynb #19f209c8
+_OFFLINE = (
+    "Run once with access to huggingface.co. Or, on another machine, run `hf download OWNER/MODEL` and copy its "
+    "~/.cache/huggingface to this one. A model whose config has an `hf_model_name` needs that download too: for "
+    "BiomedCLIP it is microsoft/BiomedNLP-BiomedBERT-base-uncased-abstract. Labelling from `examples` needs no such "
+    "model."
+)
+
+
 def load_vlm(name: str, device: torch.device, crop: float = 1.0) -> VisionLanguageModel:
     """`hf-hub:owner/model`, `local-dir:folder`, or one of open_clip's own as `architecture:weights`."""
     import open_clip
@@ -50,15 +58,16 @@ def load_vlm(name: str, device: torch.device, crop: float = 1.0) -> VisionLangua
     where = f"local-dir:{Path(rest).expanduser()}" if kind == "local-dir" else name
     architecture, weights = (where, None) if kind in ("hf-hub", "local-dir") else (kind, rest or None)
     try:
-        model = open_clip.create_model(architecture, weights, require_pretrained=True, pretrained_text=False)
+        quick = bool(open_clip.get_pretrained_cfg(architecture.replace("/", "-"), weights or "").get("quick_gelu"))
+        model = open_clip.create_model(
+            architecture, weights, force_quick_gelu=quick, require_pretrained=True, pretrained_text=False
+        )
         tokenizer = open_clip.get_tokenizer(architecture)
     except Exception as error:  # the hub's client and open_clip have errors of many kinds
-        raise InputError(
-            f"The weights of {name} could not be loaded ({str(error)[:300]}). Run once with access to huggingface.co, "
-            "or download the model's folder elsewhere (`hf download OWNER/MODEL --local-dir FOLDER`) and set `vlm` "
-            "to local-dir:FOLDER. Labelling from `examples` needs no such model."
-        ) from None
+        raise InputError(f"The weights of {name} could not be loaded ({str(error)[:300]}). {_OFFLINE}") from None
     config = open_clip.get_model_preprocess_cfg(model.eval().to(device))
     size = int(torch.tensor(config["size"]).max())
     spec = BackboneSpec(name, size, 0, crop, tuple(config["mean"]), tuple(config["std"]), {})
-    return VisionLanguageModel(patch_encoder(model.visual, spec), model, tokenizer)
+    tower = patch_encoder(model.visual, spec)
+    tower.resizing = {key: config[key] for key in ("resize_mode", "interpolation", "fill_color")}
+    return VisionLanguageModel(tower, model, tokenizer)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['pick_device', 'fast_dtype', 'mixed_precision', 'describe_device', 'seeded']
 
-# %% ../../nbs/core/device.ipynb #e858c626
+# %% ../../nbs/core/device.ipynb #60ad1aa3
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,17 +15,33 @@ import torch
 from .errors import InputError
 from .settings import setting
 
-# %% ../../nbs/core/device.ipynb #4dc3c3c5
+# %% ../../nbs/core/device.ipynb #66a2be57
+def _fault(gpu: str) -> str | None:
+    """Why `gpu` cannot compute, if it cannot."""
+    if not torch.cuda.is_available():
+        return "torch cannot start CUDA; the driver may be too old for it"
+    try:
+        torch.ones(1, device=gpu).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
 def pick_device(name: str | torch.device | None = None) -> torch.device:
-    """The named or configured device; with neither, a GPU if there is one."""
+    """The named or configured device; with neither, a GPU if there is one that works."""
     wanted = (setting("device", str(name) if name else None) or "auto").lower()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     available = ["cpu", *(["cuda", *gpus] if gpus else [])]
-    if wanted == "auto":
-        return torch.device("cuda" if gpus else "cpu")
-    if wanted not in available:
+    if wanted not in ("auto", *available):
         raise InputError(f"The device '{wanted}' is not available. Choose from: auto, {', '.join(available)}.")
-    return torch.device(wanted)
+    chosen = wanted if wanted != "auto" else "cuda" if gpus else "cpu"
+    if chosen != "cpu" and (fault := _fault(chosen)):
+        problem = f"The GPU cannot be used ({fault}). Update its driver, or install a torch that is built for it"
+        if wanted != "auto":
+            raise InputError(f"{problem}, or set `device` to cpu.")
+        warnings.warn(f"{problem}. Running on the CPU.", stacklevel=1)
+        chosen = "cpu"
+    return torch.device(chosen)
 
 # %% ../../nbs/core/device.ipynb #14a03619
 def fast_dtype(device: torch.device) -> torch.dtype:

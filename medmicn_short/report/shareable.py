@@ -16,10 +16,10 @@ import pandas as pd
 from ..core.errors import Mention, Private
 from ..data.datasets import DATA_SETS
 
-# %% ../../nbs/report/shareable.ipynb #031e9016
+# %% ../../nbs/report/shareable.ipynb #c807e3b3
 LEFT_OUT = "(left out)"
 PLACES = {"table", "test_table", "data_dir", "out_dir", "boxes", "checkpoint", "examples", "concept_labels"}
-PLACES |= {"concept_set", "vlm", "llm_url", "scheduler"}
+PLACES |= {"concept_set", "vlm", "llm_url", "scheduler", "where"}
 _ORDINARY = {"table", "scores", "embeddings", "images", "data", "train", "val", "test", "patients", "labels", "model"}
 
 
@@ -38,7 +38,7 @@ def find_names(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, Mention):
         yield from value.names
     elif isinstance(value, str) and not _is_public(value):
-        if key in ("dataset", "own") or value.startswith("local-dir:"):
+        if key in ("dataset", "own", "where") or value.startswith("local-dir:"):
             yield value
         elif key in PLACES:  # a bare word, such as `out`, is blanked only where it is a parameter's value
             yield from (name for name in (value, PureWindowsPath(value).name) if re.search(r"[./\\]", name))

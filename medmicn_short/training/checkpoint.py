@@ -32,7 +32,7 @@ class Progress:
     history: list[dict[str, float]] = field(default_factory=list)
     best: dict[str, Tensor] = field(default_factory=dict)
 
-# %% ../../nbs/training/checkpoint.ipynb #a775358e
+# %% ../../nbs/training/checkpoint.ipynb #fe044f62
 def save_checkpoint(path: Path, progress: Progress, model: nn.Module, optimiser: torch.optim.Optimizer) -> None:
     """Store the state after an epoch."""
     tensors = snapshot(progress.best, "best/") | snapshot(model.state_dict(), "now/")
@@ -48,7 +48,7 @@ def resume(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> Pr
         with safe_open(path, "pt") as file:
             history, tensors = (
                 json.loads(file.metadata()["history"]),
-                {k: file.get_tensor(k) for k in file.offset_keys()},
+                {k: file.get_tensor(k).clone() for k in file.offset_keys()},
             )
     except (FileNotFoundError, SafetensorError):
         return Progress()
