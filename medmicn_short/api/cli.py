@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/api/cli.ipynb #37c716c3
+# %% ../../nbs/api/cli.ipynb #88927973
 import argparse
+import re
 import shutil
 import sys
 from collections.abc import Sequence
@@ -17,9 +18,22 @@ from typing import Any
 from .notebooks import REPORTS, copy_notebooks, run_report
 from ..core.errors import InputError
 
-# %% ../../nbs/api/cli.ipynb #772303d9
+# %% ../../nbs/api/cli.ipynb #0920f495
+_TABLE_OPTIONS = {
+    "image": ("COLUMN", "the table's column of image paths; default: image"),
+    "patient": ("COLUMN", "its column of patients; default: one with a usual name"),
+    "mask": ("COLUMN", "its column of mask images"),
+    "where": ("FILTER", "which rows to use, such as \"view == 'PA' and age >= 18\""),
+}
+
+
+def _parameters(given: argparse.Namespace) -> dict[str, Any]:
+    """The `-p` pairs, and the options that are short for one."""
+    return dict(given.p) | {name: value for name in _TABLE_OPTIONS if (value := getattr(given, name, None))}
+
+
 def _run(given: argparse.Namespace) -> int:
-    parameters: dict[str, Any] = {"out_dir": f"results/{given.report}"} | dict(given.p)
+    parameters: dict[str, Any] = {"out_dir": f"results/{given.report}"} | _parameters(given)
     print(f"Running {given.report} into {given.output} ...", file=sys.stderr)
     run_report(given.report, given.output, parameters | ({"shareable": True} if given.shareable else {}))
     page = Path(parameters["out_dir"]).expanduser() / "report.html"
@@ -43,10 +57,13 @@ def _notebooks(given: argparse.Namespace) -> int:
     print(*copy_notebooks(given.folder), sep="\n")
     return 0
 
-# %% ../../nbs/api/cli.ipynb #afde4255
+# %% ../../nbs/api/cli.ipynb #42e02421
 def _data(text: str) -> dict[str, str]:
+    """The parameters for one argument: a data set's name, perhaps with its folder, or a path on any system."""
+    from medmicn_short.data.datasets import DATA_SETS
+
     name, _, folder = text.partition("=")
-    if Path(text).is_file() or Path(name).suffix or "/" in name:
+    if name.casefold() not in DATA_SETS and (Path(text).exists() or re.search(r"[/\\.:]", name)):
         return {"table": text}
     return {"dataset": name} | ({"data_dir": folder} if folder else {})
 
@@ -55,7 +72,7 @@ def _audit(given: argparse.Namespace) -> int:
     from medmicn_short.api.batch import audit_many
     from medmicn_short.api.jobs import ShortSweep
 
-    shared = dict(given.p)
+    shared = _parameters(given)
     if own := shared.keys() & {"dataset", "table", "task", "attribute", "out_dir"}:
         raise InputError(f"{min(own)} has an argument of its own. Do not give it with -p.")
     ShortSweep.from_notebook(shared | {"out_dir": given.out_dir})
@@ -63,7 +80,7 @@ def _audit(given: argparse.Namespace) -> int:
     print(index)
     return int((index.audits.verdict == "failed").any())
 
-# %% ../../nbs/api/cli.ipynb #db5f30ce
+# %% ../../nbs/api/cli.ipynb #ad3da99f
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
@@ -80,8 +97,10 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("report", choices=REPORTS[:-1])
     run.add_argument("output", type=Path, help="the executed notebook, such as out.ipynb")
     run.add_argument("--html", nargs="?", const="", metavar="PAGE", help="also write one page without code")
-    run.add_argument("--shareable", action="store_true", help="leave patients' images and file names out of it")
-    audit.add_argument("data", nargs="+", help="phantom, nih=FOLDER, a configured data set's name, or a table")
+    run.add_argument(
+        "--shareable", action="store_true", help="leave patients' images, names and paths out of the results"
+    )
+    audit.add_argument("data", nargs="+", help="phantom, nih=FOLDER, a configured data set's name, a table or a folder")
     audit.add_argument("--task", nargs="+", default=[None], help="findings, or label columns")
     audit.add_argument("--attribute", nargs="+", default=["age"], help="default: age")
     audit.add_argument("--out-dir", default="results/audits", help="default: results/audits")
@@ -89,6 +108,8 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument(
             "-p", "-r", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a parameter"
         )
+        for name, (value, about) in _TABLE_OPTIONS.items():
+            command.add_argument(f"--{name}", metavar=value, help=about)
     fetch.add_argument("name", help="nih, chest_xray or wbcatt")
     fetch.add_argument(
         "--parts", nargs="+", type=int, default=[], help="which of NIH's 12 archives; default: all, 45 GB"

@@ -5,24 +5,43 @@
 # %% auto #0
 __all__ = ['AnyReport', 'Parameters', 'dataset_name', 'cohort_for']
 
-# %% ../../nbs/api/parameters.ipynb #e0f5bd67
+# %% ../../nbs/api/parameters.ipynb #b1f4cb65
 import inspect
 import time
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Self, TypeVar
 
 from IPython.display import clear_output
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from ..core.errors import InputError, choose
+from ..core.results import check_writable
 from ..core.settings import folder_setting
 from ..data.cohort import Cohort
 from ..data.concept_labels import with_concept_labels, with_only_concepts
 from ..data.datasets import DATA_SETS, load_cohort
+from ..data.table import read_cells
+from ..data.where import filter_rows
 from ..report.page import Report
 
-# %% ../../nbs/api/parameters.ipynb #42894361
+# %% ../../nbs/api/parameters.ipynb #8b2d9258
+_EVERYDAY_NAMES = {"image", "patient", "mask", "where", "window", "blank"}
+
+
+def _given(namespace: Mapping[str, Any], fields: Collection[str]) -> dict[str, Any]:
+    """Those of a notebook's globals that are parameters, and are set."""
+    given = {}
+    for name, value in namespace.items():
+        plain = isinstance(value, str | int | float | list | dict | None)
+        if name in fields:
+            if plain or isinstance(value, tuple) or name not in _EVERYDAY_NAMES:
+                given[name] = value
+        elif plain and not name.startswith(("_", "PAPERMILL_")) and name not in ("In", "Out"):
+            raise InputError(f"Unknown parameter '{name}'. Write it as '{choose('parameter', name, fields)}'.")
+    return {name: value for name, value in given.items() if value not in (None, "")}
+
+# %% ../../nbs/api/parameters.ipynb #bce4003d
 AnyReport = TypeVar("AnyReport", bound=Report)
 
 
@@ -36,10 +55,17 @@ class Parameters(BaseModel):
     data_dir: str | None = None
     task: str | None = None
     table: str | None = None
+    image: str | None = None
+    patient: str | None = None
+    mask: str | None = None
+    where: str | None = None
     from_header: list[str] | None = None
+    window: str | tuple[float, float] | None = None
+    bit_depth: int | None = None
     concepts: list[str] | None = None
     concept_labels: str | None = None
     uncertain: str | None = None
+    blank: str | None = None
     positive: str | None = None
     official_split: bool | None = None
     boxes: str | None = None
@@ -68,26 +94,20 @@ class Parameters(BaseModel):
         names = str(value).split(",") if isinstance(value, str | int | float) else None
         return value if names is None else [name.strip() for name in names if name.strip()]
 
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _as_word(cls, value: Any) -> Any:
+        return str(value) if isinstance(value, bool) else value  # papermill turns the word True into a boolean
+
     @classmethod
     def from_notebook(cls, namespace: Mapping[str, Any]) -> Self:
         """The parameters among a notebook's `globals()`, checked."""
-        given = {}
-        for name, value in namespace.items():
-            own = name.startswith(("_", "PAPERMILL_")) or name in ("In", "Out")
-            if name in cls.model_fields or (not own and isinstance(value, str | int | float | list | dict | None)):
-                if name not in cls.model_fields:
-                    meant = choose("parameter", name, cls.model_fields)
-                    raise InputError(f"Unknown parameter '{name}'. Write it as '{meant}'.")
-                given[name] = value
         try:
-            parameters = cls(**{name: value for name, value in given.items() if value not in (None, "")})
+            parameters = cls(**_given(namespace, cls.model_fields))
         except ValidationError as error:
             problems = [f"Parameter {e['loc'][0]} = {e['input']!r}: {e['msg']}." for e in error.errors()]
             raise InputError(" ".join(problems)) from None
-        try:
-            Path(parameters.out_dir).expanduser().mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise InputError(f"The results could not be saved ({error}). Choose another out_dir.") from None
+        check_writable(parameters.out_dir, parameters.shareable)
         return parameters
 
     def arguments_of(self, function: Callable[..., Any]) -> dict[str, Any]:
@@ -102,7 +122,7 @@ class Parameters(BaseModel):
         clear_output()
         return report
 
-# %% ../../nbs/api/parameters.ipynb #afafdc59
+# %% ../../nbs/api/parameters.ipynb #a101d8f0
 def dataset_name(parameters: Parameters) -> str | None:
     """The data set that the parameters mean; None for the user's own table."""
     if parameters.table:
@@ -113,24 +133,42 @@ def dataset_name(parameters: Parameters) -> str | None:
     configured = usual if usual and folder_setting(f"{usual}_dir", parameters.data_dir) else None
     return choose("data set", parameters.dataset or configured or "phantom", DATA_SETS)
 
+# %% ../../nbs/api/parameters.ipynb #7e10b737
+_FOR_TABLES = {"positive", "from_header", "window", "bit_depth"}
+_COLUMNS = {"image", "patient", "mask"}
+_FOR_DATA_SETS = {"official_split", "boxes", "patients", "association"}
+
+
+def _named_cohort(p: Parameters, name: str, attributes: Sequence[str]) -> Cohort:
+    for attribute in attributes:
+        choose(f"{name} attribute", attribute, DATA_SETS[name].attributes)
+    unfit = _FOR_TABLES if getattr(p, "test_table", None) else _FOR_TABLES | _COLUMNS
+    if given := [key for key in sorted(unfit) if getattr(p, key)]:
+        raise InputError(f"`{given[0]}` is for your own `table`, not a named data set. Leave it out.")
+    cohort = load_cohort(name, p.data_dir, p.task, p.seed, **p.model_dump(include=_FOR_DATA_SETS, exclude_none=True))
+    if not p.where:
+        return cohort
+    columns = cohort.table.assign(**{cohort.task: cohort.table.label, "image": cohort.names()})
+    passed, notes = filter_rows(read_cells(columns, []), p.where)
+    return replace(cohort, table=cohort.table[passed.to_numpy()].reset_index(drop=True), notes=(*cohort.notes, *notes))
+
+
+def _own_cohort(p: Parameters, attributes: Sequence[str]) -> Cohort:
+    if given := p.model_dump(include=_FOR_DATA_SETS, exclude_none=True):
+        raise InputError(f"`{min(given)}` is for a named data set, not for a `table`. Leave it out.")
+    reading = p.model_dump(include=_FOR_TABLES | _COLUMNS | {"where", "uncertain", "blank", "seed"}, exclude_none=True)
+    concepts = [] if p.concept_labels else p.concepts or []
+    return Cohort.from_table(
+        str(p.table), label=p.task or "label", attributes=attributes, concepts=concepts, root=p.data_dir, **reading
+    )
+
 
 def cohort_for(parameters: Parameters, attributes: Sequence[str] = ()) -> Cohort:
     """The cohort that the parameters describe. It must have `attributes`."""
     p, name = parameters, dataset_name(parameters)
-    options = p.model_dump(include={"official_split", "boxes", "patients", "association"}, exclude_none=True)
-    if name:
-        for attribute in attributes:
-            choose(f"{name} attribute", attribute, DATA_SETS[name].attributes)
-        if p.positive or p.from_header:
-            raise InputError("`positive` or `from_header` is for your own `table`, not a named data set. Leave it out.")
-        cohort = load_cohort(name, p.data_dir, p.task, p.seed, **options)
-    elif options:
-        raise InputError(f"`{min(options)}` is for a named data set, not for a `table`. Leave it out.")
-    else:
-        columns = [] if p.concept_labels else p.concepts or []
-        reading: dict[str, Any] = {"root": p.data_dir, "uncertain": p.uncertain, "positive": p.positive, "seed": p.seed}
-        reading["from_header"] = p.from_header or ()
-        cohort = Cohort.from_table(str(p.table), "image", p.task or "label", None, attributes, columns, **reading)
+    if type(p) is not Parameters:  # a report will be saved, and should not find out after training that it cannot be
+        check_writable(p.out_dir, p.shareable)
+    cohort = _named_cohort(p, name, attributes) if name else _own_cohort(p, attributes)
     if p.concept_labels:
         cohort = with_concept_labels(cohort, p.concept_labels)
     return with_only_concepts(cohort, p.concepts) if p.concepts and (name or p.concept_labels) else cohort

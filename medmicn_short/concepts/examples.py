@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_EXAMPLE_IMAGES', 'draw_examples', 'read_examples']
 
-# %% ../../nbs/concepts/examples.ipynb #97015b11
+# %% ../../nbs/concepts/examples.ipynb #b6cdb966
 from pathlib import Path
 
 import pandas as pd
@@ -15,7 +15,8 @@ from ..core.files import file_digest
 from ..data.cohort import Cohort
 from ..data.concept_labels import match_images
 from ..data.locate import locate_images
-from ..data.table import find_column, read_table
+from ..data.patients import patient_column
+from ..data.table import read_table
 from ..data.values import bad_cells, is_missing, parse_concept
 
 # %% ../../nbs/concepts/examples.ipynb #2f5dd21b
@@ -52,7 +53,7 @@ def _marks(cells: pd.DataFrame) -> pd.DataFrame:
     concept = cells.concept.groupby(cells.concept.map(fold)).transform("first")
     return pd.DataFrame({"concept": concept, "present": present == 1})
 
-# %% ../../nbs/concepts/examples.ipynb #4f04ddb5
+# %% ../../nbs/concepts/examples.ipynb #3ad68aca
 MAX_EXAMPLE_IMAGES = 5000
 
 
@@ -66,7 +67,7 @@ def read_examples(source: str | Path | pd.DataFrame, cohort: Cohort) -> tuple[pd
     if (torn := marks.groupby(["image", "concept"]).present.transform("nunique") > 1).any():
         raise InputError(f"Rows {listing(marks.index[torn])} mark one image as both present and absent. Keep one.")
     known = cohort.table.drop_duplicates("image").set_index("image")
-    column = find_column(cells, "patient", "patient_id")
+    column = patient_column(cells)
     others = cells[column].mask(is_missing(cells[column]), marks.image) if column else marks.image
     marks = marks.assign(patient=marks.image.map(known.patient).fillna(others), own=marks.image.isin(known.index))
     repeated = marks.duplicated(["image", "concept"])

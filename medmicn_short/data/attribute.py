@@ -5,15 +5,16 @@
 # %% auto #0
 __all__ = ['MAX_GROUPS', 'Attribute', 'usual_kind', 'make_attribute', 'banded']
 
-# %% ../../nbs/data/attribute.ipynb #27fc2383
+# %% ../../nbs/data/attribute.ipynb #69dfc764
 from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, choose, fold
+from ..core.errors import InputError, choose
+from .ages import OLDEST, age_unit
 
-# %% ../../nbs/data/attribute.ipynb #117d3fec
+# %% ../../nbs/data/attribute.ipynb #3b04a74f
 MAX_GROUPS = 50
 
 
@@ -32,7 +33,8 @@ class Attribute:
     @property
     def in_years(self) -> bool:
         """Whether it is an age, which is told in years and decades."""
-        return not self.groups and "age" in fold(self.name).split("_") and bool(self.values.max() <= 120)
+        possible = bool(((self.values >= 0) & (self.values <= OLDEST)).all())
+        return not self.groups and age_unit(self.name) == "years" and possible
 
     @property
     def step(self) -> float:

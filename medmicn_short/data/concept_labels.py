@@ -35,7 +35,7 @@ def match_images(names: pd.Series, cohort: Cohort) -> pd.Series:
         raise InputError(f"{listing(names[unclear])} could each be several images. Write the folder too.")
     return found.map(lambda paths: min(paths, default=None))
 
-# %% ../../nbs/data/concept_labels.ipynb #06ff85b0
+# %% ../../nbs/data/concept_labels.ipynb #de34f8db
 RECORD_FORMAT = 1
 
 
@@ -54,7 +54,7 @@ def _origin(source: str | Path | pd.DataFrame, cohort: Cohort) -> tuple[bool, li
     if isinstance(source, pd.DataFrame):
         return False, []
     if not (path := Path(source).expanduser().with_suffix(".json")).is_file():
-        return False, [f"The concept labels are from {Path(source).name}, with no record of who made them."]
+        return False, ["The concept labels are from a table with no record of who made them."]
     try:
         record = json.loads(path.read_bytes())
         if record["format_version"] > RECORD_FORMAT:
@@ -66,7 +66,7 @@ def _origin(source: str | Path | pd.DataFrame, cohort: Cohort) -> tuple[bool, li
             f"{path} should say who made the labels, but cannot be read ({error}). Mend or move it."
         ) from None
 
-# %% ../../nbs/data/concept_labels.ipynb #5d988e0f
+# %% ../../nbs/data/concept_labels.ipynb #51f80600
 def with_concept_labels(cohort: Cohort, source: str | Path | pd.DataFrame) -> Cohort:
     """`cohort` with the concepts of a table whose columns are `image` and one per concept."""
     cells = read_table(source, ["image"])
@@ -81,8 +81,8 @@ def with_concept_labels(cohort: Cohort, source: str | Path | pd.DataFrame) -> Co
     labels = concept_columns(cells, list(cells.columns.drop("image")))[paths.notna()].set_axis(paths.dropna())
     columns = labels.reindex(cohort.table.image).set_axis(cohort.table.index)
     counts = {
-        f"rows of {where} name no image of the cohort": paths.isna().sum(),
-        f"images have no row in {where}": (~cohort.table.image.isin(paths)).sum(),
+        "rows of the concept labels name no image of the cohort": paths.isna().sum(),
+        "images have no row in the concept labels": (~cohort.table.image.isin(paths)).sum(),
     }
     automatic, origin = _origin(source, cohort)
     notes = (*cohort.notes, *origin, *(f"{count:,} {what}." for what, count in counts.items() if count))

@@ -5,67 +5,90 @@
 # %% auto #0
 __all__ = ['with_test_table']
 
-# %% ../../nbs/data/external.ipynb #721b5445
+# %% ../../nbs/data/external.ipynb #c1e6e5dd
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
-from ..core.errors import InputError, fold, listing
-from .cohort import Cohort, Roles, patient_column, patients_of
+from ..core.errors import InputError, listing
+from .cells import bad_cells, one_spelling
+from .cohort import Cohort
 from .locate import locate_images
+from .masks import locate_masks
+from .patients import patient_key
+from .pixels import choose_scaling
+from .rows import Roles, parse_rows, read_rows
 from .splits import leaked_copies
-from .table import read_table
-from .values import bad_cells, parse_attribute, parse_labels
 
-# %% ../../nbs/data/external.ipynb #52e2999e
+# %% ../../nbs/data/external.ipynb #d5428885
 def _spelt_as(values: pd.Series, known: Sequence[str]) -> pd.Series:
-    return values.map(fold, na_action="ignore").map({fold(name): name for name in known}).fillna(values)
+    names = pd.Series([*known, *values.dropna().unique()], dtype=object)
+    return values.map(
+        dict(zip(names, names.groupby(one_spelling(names, synonyms=True)).transform("first"), strict=True))
+    )
 
 
-def _test_rows(
-    cohort: Cohort, path: Path, attributes: Sequence[str], uncertain: str | None
-) -> tuple[pd.DataFrame, list[str]]:
-    cells = read_table(path, ["image", cohort.task, *attributes])
-    labels, notes = parse_labels(cells[cohort.task], uncertain)
-    cells, labels = cells[labels.notna()], _spelt_as(labels.dropna(), cohort.classes)
-    if (strange := ~labels.isin(cohort.classes)).any():
-        raise bad_cells(cells[cohort.task], strange, f"not one of the classes {listing(cohort.classes)}. Rename it.")
-    paths, found = locate_images(cells.image, path.parent.resolve())
-    patients, assumed = patients_of(cells, Roles("image", cohort.task, patient_column(cells)))
-    rows = pd.DataFrame(
-        {"image": paths, "label": labels, "patient": patients, "split": "test", "name": cells.image}
-    ).astype(str)
-    for name in attributes:
-        (values, missing), ours = parse_attribute(cells[name]), cohort.table[name]
-        if (numeric := pd.api.types.is_numeric_dtype(ours)) != pd.api.types.is_numeric_dtype(values):
-            raise InputError(f"'{name}' is numbers in one table and text in the other. Write both alike.")
-        rows[name], notes = values if numeric else _spelt_as(values, ours.dropna().unique()), notes + missing
-    return rows, [f"{path.name}: {note}" for note in notes + found + assumed]
-
-# %% ../../nbs/data/external.ipynb #2c43928b
-def with_test_table(
-    cohort: Cohort, table: str | Path, attributes: Sequence[str] = (), uncertain: str | None = None
+def _test_cohort(
+    cohort: Cohort, path: Path, roles: Roles, where: str | None, uncertain: str | None, blank: str | None
 ) -> Cohort:
-    """`cohort` with the rows of `table` as its test split. Image paths start at that table."""
-    path = Path(table).expanduser()
+    """The rows of the table at `path`, spelt as `cohort` spells them."""
+    cells, roles, notes = read_rows(path, roles, where)
+    paths, found = locate_images(cells[roles.image], path.parent.resolve())
+    roles = replace(roles.completed(cells), split=None)
+    rows, _, parsed = parse_rows(
+        cells, paths, roles, uncertain, blank, cohort.classes[-1] if not roles.finding else None
+    )
+    rows = rows.assign(label=_spelt_as(rows.label, cohort.classes), split="test")
+    if (strange := ~rows.label.isin(cohort.classes)).any():
+        problem = f"not one of the classes {listing(cohort.classes)}. Rename it."
+        raise bad_cells(cells[roles.label][rows.index], strange, problem)
+    for name in roles.attributes:
+        if (numeric := pd.api.types.is_numeric_dtype(cohort.table[name])) != pd.api.types.is_numeric_dtype(rows[name]):
+            raise InputError(f"'{name}' is numbers in one table and text in the other. Write both alike.")
+        rows[name] = rows[name] if numeric else _spelt_as(rows[name], cohort.table[name].dropna().unique())
+    masks, unmasked = (
+        locate_masks(cohort.task, cells[roles.mask], paths, path.parent.resolve()) if roles.mask else (None, [])
+    )
+    notes = [type(note)(f"The test table: {note}") for note in notes + found + parsed + unmasked]  # Private stays so
+    written = dict(zip(paths, cells[roles.image], strict=True))
+    return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks)
+
+# %% ../../nbs/data/external.ipynb #202f4d21
+def with_test_table(
+    cohort: Cohort,
+    table: str | Path,
+    attributes: Sequence[str] = (),
+    uncertain: str | None = None,
+    *,
+    image: str = "image",
+    patient: str | None = None,
+    mask: str | None = None,
+    where: str | None = None,
+    blank: str | None = None,
+) -> Cohort:
+    """`cohort` with the rows of `table` as its test split. Image paths start at that table.
+
+    The keywords are those of `Cohort.from_table`.
+    """
+    path, roles = Path(table).expanduser(), Roles(image, cohort.task, patient, None, attributes, (), mask)
     try:
-        rows, notes = _test_rows(cohort, path, attributes, uncertain)
+        test = _test_cohort(cohort, path, roles, where, uncertain, blank)
     except InputError as error:
         raise InputError(f"The test table {path.name}: {error}") from None
-    if len(shared := rows.patient[rows.patient.isin(cohort.table.patient)].unique()):
+    theirs = test.table.patient
+    if len(shared := theirs[theirs.map(patient_key).isin(cohort.table.patient.map(patient_key))].unique()):
         raise InputError(
             f"Patient {listing(shared)} is in {path.name} and in {cohort.name}. Remove them from one or, if they are "
             "different people, name them differently in a `patient` column."
         )
-    moved, written = (cohort.table.split == "test").sum(), dict(zip(rows.image, rows.pop("name"), strict=True))
-    joined = pd.concat([cohort.table.replace({"split": {"test": "train"}}), rows], ignore_index=True)
-    notes.append(f"The test split is {path.name}. The {moved:,} images that {cohort.name} held out were trained on.")
-    whole = replace(
-        cohort, table=joined, notes=(*cohort.notes, *notes), written={**cohort.written, **written}, masks=None
-    )
+    moved = (cohort.table.split == "test").sum()
+    joined = pd.concat([cohort.table.replace({"split": {"test": "train"}}), test.table], ignore_index=True)
+    scaling, scaled = choose_scaling(joined.image.tolist(), cohort.scaling.window, cohort.scaling.bit_depth)
+    notes = [*cohort.notes, *test.notes, *(note for note in scaled if note not in cohort.notes)]
+    notes.append(f"The test split is the test table. The {moved:,} images that were held out before were trained on.")
+    written = {**cohort.written, **test.written}
+    whole = replace(test, table=joined, notes=tuple(notes), written=written, scaling=scaling, dealt_split=False)
     copies = leaked_copies(joined.image, joined.split)
-    return replace(whole, dealt_split=False).keep(
-        ~copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split."
-    )
+    return whole.keep(~copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RULES', 'generating_rule', 'load_phantom']
 
-# %% ../../nbs/data/phantom.ipynb #c810bc60
+# %% ../../nbs/data/phantom.ipynb #e3d7f6c7
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,6 +21,7 @@ from ..core.files import digest, replacing
 from ..core.settings import cache_folder
 from .cohort import Cohort, Roles, build_cohort
 from .drawing import CONCEPTS, Chest, draw_chest
+from .pixels import DEFAULT_SCALING
 
 # %% ../../nbs/data/phantom.ipynb #1051a3b7
 RULES: dict[str, list[tuple[str, ...]]] = {
@@ -72,7 +73,7 @@ def _findings(
     labels = {"effusion": effusion, "atelectasis": atelectasis, "abnormal": effusion | atelectasis | mass | failure}
     return pd.DataFrame(labels | dict(zip(CONCEPTS, present, strict=True))).astype(int)
 
-# %% ../../nbs/data/phantom.ipynb #587a5be0
+# %% ../../nbs/data/phantom.ipynb #aef2eea4
 def _write_images(chests: list[Chest], key: str) -> list[str]:
     probe, _ = draw_chest(Chest(60, True, dict.fromkeys(CONCEPTS, 0.8), 0, 0))
     folder = cache_folder() / "phantom" / digest(key, probe)
@@ -109,7 +110,6 @@ def load_phantom(
         return drawn | ({task: np.any(signs, 0)} if signs else {})
 
     cells = truth.astype(str).assign(image=[Path(path).name for path in paths])
-    cohort = build_cohort(
-        "phantom", cells, paths, Roles("image", task, "patient", None, ("age", "sex"), CONCEPTS), seed=seed
-    )
+    roles = Roles("image", task, "patient", None, ("age", "sex"), CONCEPTS)
+    cohort = build_cohort("phantom", cells, paths, roles, seed=seed, scaling=DEFAULT_SCALING)
     return replace(cohort, synthetic=True, masks=masks)

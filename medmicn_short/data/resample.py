@@ -55,7 +55,7 @@ def _balanced(attribute: Attribute, positive: np.ndarray, rng: np.random.Generat
         keep[rng.permutation(controls)[: round(len(cases) / odds)]] = True
     return keep
 
-# %% ../../nbs/data/resample.ipynb #efeed5eb
+# %% ../../nbs/data/resample.ipynb #7dec1b58
 RESAMPLINGS = ("none", "biased", "balanced")
 
 
@@ -79,7 +79,7 @@ def subsample(
         if how == "biased":
             keep[rows] = _biased(attribute[rows], positive[rows], default_gap(attribute) if gap is None else gap, rng)
         else:
-            keep[rows] = _balanced(attribute[rows], positive[rows], rng)
+            keep[rows] = _balanced(attribute[rows], positive[rows], np.random.default_rng([seed, *str(name).encode()]))
     return keep
 
 # %% ../../nbs/data/resample.ipynb #d052edad

@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['load_ddi', 'load_fitzpatrick17k']
 
-# %% ../../nbs/data/skin.ipynb #77fcac4a
+# %% ../../nbs/data/skin.ipynb #355277f2
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from ..core.errors import InputError, choose
+from .classes import rarer_class
 from .cohort import Cohort, Roles, build_cohort
 from .concept_labels import with_concept_labels
 from .locate import find_file, images_at_hand, index_images, name_key
 from .table import find_column, read_table
 from .values import parse_concept, parse_labels
 
-# %% ../../nbs/data/skin.ipynb #abd4ab74
+# %% ../../nbs/data/skin.ipynb #d27e45ba
 _FLAG = "Do not consider this image"
 
 
@@ -46,7 +47,9 @@ def _skin_cohort(name: str, root: Path, cells: pd.DataFrame, task: str, seed: in
     else:
         notes.append("No SkinCon table for these images is in the folder, so there are no concepts.")
     roles = Roles("image", task, attributes=["skin_tone"])
-    cohort = replace(build_cohort(name, cells.loc[paths.index], paths, roles, seed=seed, notes=notes), upright=False)
+    cells = cells.loc[paths.index]
+    positive = None if {"benign", "malignant"} & set(cells[task]) else rarer_class(cells[task])
+    cohort = replace(build_cohort(name, cells, paths, roles, seed=seed, notes=notes, positive=positive), upright=False)
     return cohort if skincon is None else with_concept_labels(cohort, skincon)
 
 # %% ../../nbs/data/skin.ipynb #4f99607d

@@ -39,7 +39,7 @@ def deal_patients(patient: pd.Series, label: pd.Series, shares: dict[str, float]
         dealt.update(zip(rng.permutation(members.index), np.array(list(shares))[places], strict=True))
     return patient.map(dealt).astype(str)
 
-# %% ../../nbs/data/splits.ipynb #219eaa13
+# %% ../../nbs/data/splits.ipynb #1aa688ca
 SPELLINGS = {name: name for name in SPLITS} | {"training": "train", "testing": "test"}
 SPELLINGS |= dict.fromkeys(["valid", "validate", "validation", "dev"], "val")
 
@@ -53,7 +53,8 @@ def assign_splits(patient: pd.Series, label: pd.Series, given: pd.Series | None 
         raise bad_cells(given, split.isna(), "a split is train, val or test.")
     if len(shared := split.groupby(patient).nunique().loc[lambda count: count > 1]):
         names = listing(f"'{name}'" for name in shared.index)
-        raise InputError(f"Patient {names} is in two splits. Keep each patient in one, or give no split.")
+        column = f" (patients are taken from the column {patient.name})" if patient.name else ""
+        raise InputError(f"Patient {names} is in two splits{column}. Keep each patient in one, or give no split.")
     if "test" not in set(split):
         raise InputError("The split has no test rows. Add some, or give no split.")
     if "val" not in set(split) and "train" in set(split):

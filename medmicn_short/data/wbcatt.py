@@ -5,19 +5,20 @@
 # %% auto #0
 __all__ = ['ATTRIBUTES', 'load_wbcatt']
 
-# %% ../../nbs/data/wbcatt.ipynb #084ed5b4
+# %% ../../nbs/data/wbcatt.ipynb #8930a9bd
 from dataclasses import replace
 from pathlib import Path
 
 import pandas as pd
 
 from ..core.errors import choose
+from .classes import rarer_class
 from .cohort import Cohort, Roles, build_cohort
 from .locate import find_file, images_at_hand, index_images
 from .splits import SPLITS
 from .table import read_table
 
-# %% ../../nbs/data/wbcatt.ipynb #ad6f5653
+# %% ../../nbs/data/wbcatt.ipynb #4f9d342c
 ATTRIBUTES = (
     *("cell_size", "cell_shape", "nucleus_shape", "nuclear_cytoplasmic_ratio", "chromatin_density"),
     *("cytoplasm_vacuole", "cytoplasm_texture", "cytoplasm_colour", "granule_type", "granule_colour", "granularity"),
@@ -32,5 +33,6 @@ def load_wbcatt(root: Path, task: str | None = None, seed: int = 0) -> Cohort:
     cells = pd.concat(parts, ignore_index=True)
     paths, notes = images_at_hand(cells.img_name, index_images(root), "WBCAtt's tables", root)
     roles = Roles("img_name", task, None, "split", (), ATTRIBUTES)
-    cohort = build_cohort("wbcatt", cells.loc[paths.index], paths, roles, seed=seed, notes=notes)
+    cells = cells.loc[paths.index]
+    cohort = build_cohort("wbcatt", cells, paths, roles, seed=seed, notes=notes, positive=rarer_class(cells[task]))
     return replace(cohort, crop=0.625, upright=False)
