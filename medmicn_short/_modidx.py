@@ -577,6 +577,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'medmicn_short/core/results.py'),
                                             'medmicn_short.core.results.check_writable': ( 'core/results.html#check_writable',
                                                                                            'medmicn_short/core/results.py'),
+                                            'medmicn_short.core.results.named_copy': ( 'core/results.html#named_copy',
+                                                                                       'medmicn_short/core/results.py'),
                                             'medmicn_short.core.results.private_folder': ( 'core/results.html#private_folder',
                                                                                            'medmicn_short/core/results.py'),
                                             'medmicn_short.core.results.safekeeping': ( 'core/results.html#safekeeping',
