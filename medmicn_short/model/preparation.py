@@ -17,7 +17,7 @@ from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from .backbone import MAX_IMAGE_SIZE
 from .own import Normalised, Transformed
 
-# %% ../../nbs/model/preparation.ipynb #52c35c44
+# %% ../../nbs/model/preparation.ipynb #62980668
 Values = Sequence[float] | None
 
 
@@ -42,6 +42,7 @@ class Preparation:
     mean: Values = None
     std: Values = None
     scaling: PixelScaling = DEFAULT_SCALING
+    example: str | None = None  # an image to try `preprocess` on
 
     def __post_init__(self) -> None:
         if self.preprocess is not None and any(part is not None for part in (self.image_size, self.mean, self.std)):
@@ -52,12 +53,12 @@ class Preparation:
         """Whether the user said anything."""
         return any(part is not None for part in (self.preprocess, self.image_size, self.mean, self.std))
 
-    def size_of(self, path: str) -> int | tuple[int, int] | None:
-        """The side, or the height and width, of what `preprocess` makes of an image. None if that is not an image."""
-        if self.preprocess is None:
+    def prepared_size(self) -> int | tuple[int, int] | None:
+        """The side, or the height and width, of what `preprocess` makes of the example, if that can be told."""
+        if self.preprocess is None or self.example is None:
             return None
         try:
-            height, width = Transformed(self.preprocess, self.scaling)([path]).shape[2:]
+            height, width = Transformed(self.preprocess, self.scaling)([self.example]).shape[2:]
         except Exception:  # running the model reports this, with advice
             return None
         return height if height == width else (height, width)
