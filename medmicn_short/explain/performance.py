@@ -5,22 +5,22 @@
 # %% auto #0
 __all__ = ['mean_interval', 'performance']
 
-# %% ../../nbs/explain/performance.ipynb #95246a0a
+# %% ../../nbs/explain/performance.ipynb #9b27f70f
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from sklearn.metrics import confusion_matrix, f1_score
 
-from ..short.cases import patient_draws
+from ..short import intervals
 from ..short.ranking import auc
 
-# %% ../../nbs/explain/performance.ipynb #3ec818d3
+# %% ../../nbs/explain/performance.ipynb #adc4376b
 def mean_interval(values: np.ndarray, patient: np.ndarray) -> tuple[float, float]:
     """A 95% interval for the mean of a value per image."""
-    means = [w @ values / w.sum(1) for w in patient_draws(patient, 2000, np.random.default_rng(0))]
-    low, high = np.quantile(np.concatenate(means), [0.025, 0.975])
-    return float(low), float(high)
+    is_rate = np.isin(values, [0, 1]).all()
+    found = intervals.rate_interval(values, patient) if is_rate else intervals.mean_interval(values, patient)
+    return found.low, found.high
 
 # %% ../../nbs/explain/performance.ipynb #b9164b2f
 def performance(probabilities: np.ndarray, labels: np.ndarray, patient: np.ndarray) -> dict[str, Any]:

@@ -36,7 +36,7 @@ def fixed_point_hits(masks: np.ndarray, patient: np.ndarray) -> np.ndarray:
     pairs = zip(patient, masks, strict=True)
     return np.array([peak_inside(votes - masks[patient == own].sum(0), mask) for own, mask in pairs])
 
-# %% ../../nbs/explain/pointing.ipynb #25c2ad43
+# %% ../../nbs/explain/pointing.ipynb #68e128bc
 MOST_FOR_CLASS, MOST_FOR_CONCEPT = 200, 40
 _COLUMNS = ["finding", "kind", "images", "pointing", "low", "high", "fixed_point"]
 
@@ -52,6 +52,7 @@ def pointing_table(network: Network, cohort: Cohort) -> pd.DataFrame:
             if (
                 name in targets
                 and mask.any()
+                and (name != cohort.task or image.label == cohort.classes[-1])
                 and len(found[name]) < (MOST_FOR_CLASS if name == cohort.task else MOST_FOR_CONCEPT)
             ):
                 found[name].append((image.image, image.patient, mask))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['subgroup_section', 'subgroup_plot', 'finding_text']
 
-# %% ../../nbs/report/subgroups.ipynb #98f77c84
+# %% ../../nbs/report/subgroups.ipynb #c56673ff
 import re
 import textwrap
 from collections.abc import Mapping
@@ -16,20 +16,25 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..core.errors import fold
+from ..core.errors import fold, listing
 from .audit_text import p_text
 from .page import BLUE, GREY, Block, Plot, Section
 from ..short.baseline import MIN_PATIENTS
+from ..short.intervals import percent_decimals
 from ..short.subgroups import CROSS, MEASURES
 
-# %% ../../nbs/report/subgroups.ipynb #8d845cec
+# %% ../../nbs/report/subgroups.ipynb #78404395
 _TITLES = ("Sensitivity, %", "Specificity, %", "PPV, %", "AUC, %", "Observed − predicted, points")
 _MOST_CROSSED = 60
 
 
 def _shown(groups: pd.DataFrame) -> pd.DataFrame:
     def cell(value: float, low: float, high: float) -> str:
-        return "–" if np.isnan(value) else f"{100 * value:z.0f} ({100 * low:z.0f}\xa0to\xa0{100 * high:z.0f})"
+        if np.isnan(value):
+            return "–"
+        form = f"z.{percent_decimals(low, high)}f"
+        interval = "" if np.isnan(low) else f" ({100 * low:{form}}\xa0to\xa0{100 * high:{form}})"
+        return f"{100 * value:{form}}{interval}"
 
     names = groups.attribute + ": " + groups.group + groups.too_small.map({True: " (too small to judge)", False: ""})
     table = groups.filter(["class"]).rename(columns=str.title).assign(Group=names.replace("all: all", "Everyone"))
@@ -78,11 +83,29 @@ def subgroup_plot(groups: pd.DataFrame, name: str, number: int) -> Plot:
         f"groups_{number}_{re.sub(r'[^a-z0-9]+', '_', fold(name))[:40]}", caption, draw, (7.5, 1.3 + 0.3 * len(rows))
     )
 
-# %% ../../nbs/report/subgroups.ipynb #d5bceef7
+# %% ../../nbs/report/subgroups.ipynb #8e00883b
 def _dependence(found: Mapping[str, Any]) -> str:
     if found["unfair"] is None:
-        return "cannot be judged (too few patients, or the calls or the attribute do not vary)"
+        return f"cannot be judged ({found.get('reason') or 'too few patients'})"
     return f"{'the errors depend on it' if found['unfair'] else 'no dependence was shown'} ({p_text(found['p_value'])})"
+
+
+_MOST_NAMED = 5
+
+
+def _groups(found: Mapping[str, Any]) -> str:
+    """Which groups do worse; or, where no gap was shown, which are too small for that to mean much."""
+    worst, small = found.get("worst_groups", []), found.get("too_small", [])
+    text = "".join(
+        f" {one['rate'].title()} is {one['value']:.1%} for {one['group']} ({one['patients']:,} "
+        f"patient{'s' * (one['patients'] > 1)}), against {one['others']:.1%} for the rest."
+        for one in worst[:_MOST_NAMED]
+    )
+    if len(worst) > _MOST_NAMED:
+        text += f" {len(worst) - _MOST_NAMED} more such gaps are under `worst_groups` in summary.json."
+    if small and found["unfair"] is False:
+        text += f" A gap could easily be missed in {listing(small)}, with under {MIN_PATIENTS} patients in a class."
+    return text
 
 
 def _margin(found: Mapping[str, Any]) -> str:
@@ -102,11 +125,14 @@ def finding_text(name: str, found: Mapping[str, Any], stratify_by: str | None) -
     if found["unadjusted"]:
         adjusted = f"Adjusted for {', '.join(found['adjusted_for'])}, {_dependence(found)}."
         text = f"{name}: taken alone, {_dependence(found['unadjusted'])}. {adjusted}"
+    text += _groups(found)
     for rate, event in {"tpr": "detection", "fpr": "a false alarm"}.items():
-        if found["slopes"] and not np.isnan((slope := found["slopes"][rate])["slope"]):
+        if found["slopes"] and not np.isnan((slope := found["slopes"][rate])["low"]):
             ratio = f"{slope['odds_ratio']:.2f} ({slope['low']:.2f} to {slope['high']:.2f})"
-            text += f" The odds ratio of {event} for {found['step']:g} more is {ratio}."
+            text += (
+                f" The odds ratio of {event} for {found['step']:g} more {found.get('step_unit', 'units')} is {ratio}."
+            )
     text += _margin(found)
     for title, stratum in (found["strata"] or {}).items():
-        text += f" Where {stratify_by} is {title}, {_dependence(stratum)}.{_margin(stratum)}"
+        text += f" Where {stratify_by} is {title}, {_dependence(stratum)}.{_groups(stratum)}{_margin(stratum)}"
     return text + f" {found['left_out']:,} images were left out for a missing value." * bool(found["left_out"])

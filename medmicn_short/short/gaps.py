@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['widest_gap', 'Questions', 'judge_attribute']
 
-# %% ../../nbs/short/gaps.ipynb #790b9ef0
+# %% ../../nbs/short/gaps.ipynb #22767f53
 import itertools
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy.stats import norm
 
-from .adjusted import clustered_slope, dependence_p
-from .baseline import ALPHA, MIN_PATIENTS
+from .adjusted import clustered_slope, slope_interval
+from .baseline import ALPHA, MIN_PATIENTS, judge_calls
+from .cases import Cases
+from .dependence import Dependence
 from .intervals import rate_interval
 from .subgroups import Scored, groups_of
 
@@ -31,25 +32,47 @@ def widest_gap(scored: Scored, name: str) -> tuple[float, float]:
     judged = bounds and all(group.fewest_patients >= MIN_PATIENTS for group in groups)
     return max(gaps, default=np.nan), max(bounds) if judged else np.nan
 
-# %% ../../nbs/short/gaps.ipynb #bbe33cee
+# %% ../../nbs/short/gaps.ipynb #25e5688c
 def _slopes(scored: Scored, name: str, confounders: list[str], step: float) -> dict[str, dict[str, float]]:
     slopes = {}
     for rate, side in {"tpr": scored[scored.positive], "fpr": scored[~scored.positive]}.items():
-        others = [side.attribute(other) for other in confounders]
-        slope, error = clustered_slope(side.calls, side.attributes[name].to_numpy(float), others, side.patient)
-        ratio, low, high = np.exp(np.clip(step * (slope + norm.ppf([0.5, 0.025, 0.975]) * error), -700, 700))
+        data = side.calls, side.attributes[name].to_numpy(float), list(map(side.attribute, confounders)), side.patient
+        slope, error = clustered_slope(*data)
+        ratio, low, high = np.exp(np.clip(step * np.array(slope_interval(*data)), -700, 700))
         slopes[rate] = {"slope": slope, "standard_error": error, "odds_ratio": ratio, "low": low, "high": high}
     return slopes
 
+# %% ../../nbs/short/gaps.ipynb #4cd9b816
+def _worst_groups(scored: Scored, name: str, found: Dependence) -> list[dict[str, Any]]:
+    attribute, right = scored.attribute(name), scored.calls == scored.positive
+    # Doing worse is fewer calls among the ill, who are the first stratum, and more among the healthy.
+    p_values = np.where(found.directions * [[-1], [1]] > 0, found.contrasts, np.inf)
+    named = np.argwhere((p_values < ALPHA) | (p_values == p_values.min()) & np.isfinite(p_values))
+    worst: list[dict[str, Any]] = []
+    for side, code in named:
+        rows, members = scored.positive == (side == 0), attribute.values == code
+        worst.append(
+            {
+                "group": attribute.groups[code],
+                "rate": ("sensitivity", "specificity")[side],
+                "value": right[rows & members].mean(),
+                "others": right[rows & ~members].mean(),
+                "patients": len(np.unique(scored.patient[rows & members])),
+                "p_value": p_values[side, code],
+            }
+        )
+    return sorted(worst, key=lambda one: (one["p_value"], one["value"] - one["others"]))
+
 
 def _test(scored: Scored, name: str, confounders: list[str]) -> dict[str, Any]:
-    p_value = np.nan
-    if scored.fewest_patients >= MIN_PATIENTS:
-        others = [scored.attribute(other) for other in confounders]
-        p_value = dependence_p(scored.calls, scored.positive, scored.attribute(name), others, scored.patient)
-    return {"unfair": None if np.isnan(p_value) else p_value < ALPHA, "p_value": p_value}
+    test = Cases(scored.positive, scored.attribute(name), scored.patient, np.full(len(scored.calls), "test"))
+    found = judge_calls(scored.calls, test, [scored.attribute(other) for other in confounders])
+    worst = []
+    if found.unfair and found.dependence and test.attribute.groups:
+        worst = _worst_groups(scored, name, found.dependence)
+    return {"unfair": found.unfair, "p_value": found.p_value, "reason": found.reason, "worst_groups": worst}
 
-# %% ../../nbs/short/gaps.ipynb #8941b03e
+# %% ../../nbs/short/gaps.ipynb #cb57f795
 @dataclass(frozen=True)
 class Questions:
     """What is asked beyond the table."""
@@ -72,10 +95,20 @@ def judge_attribute(scored: Scored, name: str, questions: Questions) -> dict[str
         "left_out": len(scored.calls) - len(usable.calls),
     }
     found |= {"adjusted_for": confounders, "unadjusted": _test(own, name, []) if confounders else None}
-    found |= {"gap": gap, "gap_upper": bound, "margin": questions.margin, "slopes": None, "step": None, "strata": None}
+    found |= {
+        "gap": gap,
+        "gap_upper": bound,
+        "margin": questions.margin,
+        "slopes": None,
+        "step": None,
+        "step_unit": None,
+        "strata": None,
+    }
+    found["too_small"] = [title for title, group in groups_of(own, name) if group.fewest_patients < MIN_PATIENTS]
     found["within_margin"] = None if questions.margin is None else bool(bound < questions.margin)
     if usable.fewest_patients and not (attribute := own.attribute(name)).groups:
         found |= {"step": attribute.step, "slopes": _slopes(usable, name, confounders, attribute.step)}
+        found["step_unit"] = "years" if attribute.in_years else f"units of {name}"
     if questions.stratify_by in confounders:
         inner = Questions(tuple(c for c in confounders if c != questions.stratify_by), None, questions.margin)
         strata = groups_of(own, str(questions.stratify_by))

@@ -49,7 +49,7 @@ class Scored:
         """How many patients the smaller class has."""
         return min(len(np.unique(self.patient[side])) for side in (self.positive, ~self.positive))
 
-# %% ../../nbs/short/subgroups.ipynb #84b61c3e
+# %% ../../nbs/short/subgroups.ipynb #25f52f62
 MEASURES = ("sensitivity", "specificity", "ppv", "auc", "calibration")
 
 
@@ -60,7 +60,7 @@ def _row(group: Scored, probabilities: bool) -> dict[str, float]:
         rate_interval(~calls[~ill], patient[~ill]),
         rate_interval(ill[calls], patient[calls]),
         auc_interval(group.scores, ill, patient),
-        mean_interval(ill - group.scores, patient) if probabilities else Estimate(),
+        mean_interval(ill - group.scores, patient, unseen=1) if probabilities else Estimate(),
     ]
     row: dict[str, float] = {"images": len(ill), "patients": len(np.unique(patient))}
     row |= {"positive_patients": len(np.unique(patient[ill])), "too_small": group.fewest_patients < MIN_PATIENTS}
