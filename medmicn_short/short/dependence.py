@@ -63,11 +63,11 @@ def _correlation(pull: np.ndarray, residual: np.ndarray, unit: np.ndarray, rate:
     evidence = pairs.sum() * (pairs @ (rate * (1 - rate))) / (pairs @ pairs)
     return float((evidence * np.clip(agreement, 0, 1) + _PRIOR_ERRORS) / (evidence + _PRIOR_ERRORS))
 
-# %% ../../nbs/short/dependence.ipynb #7756832b
-def _contrast_p(
+# %% ../../nbs/short/dependence.ipynb #d9bcba50
+def _contrast(
     pull: np.ndarray, residual: np.ndarray, chance: np.ndarray, leverage: np.ndarray, owner: np.ndarray
-) -> np.ndarray:
-    """The mid p-value and the full one, for the score `pull @ residual`."""
+) -> tuple[float, float, float]:
+    """The p-value of the score `pull @ residual`, its χ² term, and that term's degrees of freedom."""
     side, size, used = 2 * owner + (pull > 0), abs(pull), pull != 0
     sides = np.bincount(side, pull * residual, 2 * owner.max() + 2).reshape(-1, 2)
     unit = (np.cumsum(np.bincount(side, used) > 0) - 1)[side[used]]
@@ -78,9 +78,12 @@ def _contrast_p(
     share = pull**2 * chance * (1 - chance)
     share /= share.sum()
     widening = share @ (1 / (1 - leverage)) + max(0, 2 * sides[:, 0] @ sides[:, 1]) / null.variance
-    return two_sided_p(null, (abs(sides.sum()) - np.array([0, share @ size / 2])) / np.sqrt(widening))
+    reach = (abs(sides.sum()) - np.array([0, share @ size / 2])) / np.sqrt(widening)
+    (mid_p, p_value), freedom = two_sided_p(null, reach), 2 / (2 + null.kurtosis)
+    pearson = freedom * reach[0] ** 2 / null.variance
+    return p_value, min(pearson, max(ndtri(mid_p / 2) ** 2, 2)), freedom
 
-# %% ../../nbs/short/dependence.ipynb #ec858a28
+# %% ../../nbs/short/dependence.ipynb #b06c575c
 @dataclass(frozen=True, eq=False)
 class Stratum:
     """The images of one class."""
@@ -93,10 +96,12 @@ class Stratum:
 
 @dataclass(frozen=True, eq=False)
 class _Scores:
-    p_values: np.ndarray  # (2, contrasts): mid and full; NaN for a contrast that cannot be tested
+    p_values: np.ndarray  # NaN for a contrast that cannot be tested
     patients: np.ndarray
-    by_patient: np.ndarray  # (patients, contrasts)
-    overlap: float = 0.0  # the sum of the squared correlations between the contrasts
+    by_patient: np.ndarray  # (patients, contrasts), scaled so that products of columns are covariances of terms
+    total: float = 0.0  # the sum of the χ² terms, with its mean and variance by chance
+    mean: float = 0.0
+    variance: float = 0.0
 
 
 def _unit_length(columns: np.ndarray) -> np.ndarray:
@@ -104,10 +109,10 @@ def _unit_length(columns: np.ndarray) -> np.ndarray:
 
 
 def _score(stratum: Stratum) -> _Scores:
-    outcome, p_values = stratum.outcome, np.full((2, stratum.columns.shape[1]), np.nan)
+    outcome, p_values = stratum.outcome, np.full(stratum.columns.shape[1], np.nan)
     patients, owner = np.unique(stratum.patient, return_inverse=True)
     if outcome.all() or not outcome.any():
-        return _Scores(p_values, patients[:0], p_values[:0])
+        return _Scores(p_values, patients[:0], p_values[None][:0])
     weight = image_weights(owner)
     others = np.ones((len(outcome), 1)) if stratum.confounders is None else stratum.confounders
     chance = np.full(len(outcome), np.average(outcome, weights=weight))
@@ -118,14 +123,17 @@ def _score(stratum: Stratum) -> _Scores:
     sum_by_patient = csr_array((np.ones(len(owner)), (owner, np.arange(len(owner)))))
     basis = np.linalg.qr(np.sqrt(weight * noise)[:, None] * others)[0]
     leverage = np.bincount(owner, (basis**2).sum(1)).clip(max=0.5)[owner]
-    for index in np.flatnonzero(pulls.any(0)):
-        p_values[:, index] = _contrast_p(pulls[:, index].copy(), residual, chance, leverage, owner)
+    terms, freedom = np.zeros((2, len(p_values)))
+    for j in np.flatnonzero(pulls.any(0)):
+        p_values[j], terms[j], freedom[j] = _contrast(pulls[:, j].copy(), residual, chance, leverage, owner)
     spread = np.sqrt(noise)[:, None] * pulls
-    spread = _unit_length(np.vstack([spread, sum_by_patient @ spread]))
-    by_patient = _unit_length(sum_by_patient @ (residual[:, None] * pulls)).astype(np.float32)
-    return _Scores(p_values, patients, by_patient, float(np.square(spread.T @ spread).sum()))
+    spread = _unit_length(np.vstack([spread, sum_by_patient @ spread])) * freedom**0.25
+    variance = 2 * np.square(spread.T @ spread).sum()
+    known = (freedom.sum() * np.average(1 - 2 * chance, weights=noise)) ** 2 / noise.sum()
+    by_patient = (_unit_length(sum_by_patient @ (residual[:, None] * pulls)) * freedom**0.25).astype(np.float32)
+    return _Scores(p_values, patients, by_patient, terms.sum(), freedom.sum(), max(variance - known, variance / 2))
 
-# %% ../../nbs/short/dependence.ipynb #c78485a3
+# %% ../../nbs/short/dependence.ipynb #ba18daed
 @dataclass(frozen=True, eq=False)
 class Dependence:
     """The answer of the test."""
@@ -135,21 +143,28 @@ class Dependence:
     directions: np.ndarray  # (strata, contrasts): 1 where the outcome rises with the contrast, −1 where it falls
 
 
-def _shared_overlap(one: _Scores, other: _Scores) -> float:
+def _covariance(one: _Scores, other: _Scores) -> float:
     _, here, there = np.intersect1d(one.patients, other.patients, assume_unique=True, return_indices=True)
-    return float(np.square(one.by_patient[here].T @ other.by_patient[there]).sum())
+    return 2 * float(np.square(one.by_patient[here].T @ other.by_patient[there]).sum())
+
+
+def _sum_p(scores: list[_Scores]) -> float:
+    """The p-value of the sum of the terms. It gets a degree of freedom at least, or one error could decide."""
+    total, mean, variance = np.sum([(one.total, one.mean, one.variance) for one in scores], axis=0)
+    variance += 2 * sum(itertools.starmap(_covariance, itertools.combinations(scores, 2)))
+    scale = variance / (2 * mean)
+    return float(chdtrc(max(mean / scale, 1), total / scale))
 
 
 def dependence_test(strata: Iterable[Stratum]) -> Dependence:
     """Test that in none of the `strata` does the outcome depend on a contrast."""
     scores = [_score(stratum) for stratum in strata]
-    mid, full = np.stack([one.p_values for one in scores], axis=1) if scores else np.empty((2, 0, 0))
-    if not (tested := ~np.isnan(full)).any():
-        return Dependence(1.0, full, np.zeros(full.shape))
-    overlap = sum(one.overlap for one in scores)
-    overlap += 2 * sum(itertools.starmap(_shared_overlap, itertools.combinations(scores, 2)))
-    scale = overlap / tested.sum()
-    p_sum = chdtrc(tested.sum() / scale, np.square(ndtri(mid[tested] / 2)).sum() / scale)
-    full[tested] = false_discovery_control(full[tested])
-    p_value = 2 / (1 / max(p_sum, 1e-300) + 1 / max(full[tested].min(), 1e-300))
-    return Dependence(float(p_value), full, np.sign([one.by_patient.sum(0) for one in scores]))
+    contrasts, directions = (
+        np.array([one.p_values for one in scores]),
+        np.sign([one.by_patient.sum(0) for one in scores]),
+    )
+    if not (tested := ~np.isnan(contrasts)).any():
+        return Dependence(1.0, contrasts, directions)
+    contrasts[tested], scores = false_discovery_control(contrasts[tested]), [one for one in scores if one.mean]
+    p_values = [contrasts[tested].min(), _sum_p(scores), len(scores) * min(_sum_p([one]) for one in scores)]
+    return Dependence(float(1 / np.mean(1 / np.clip(p_values, 1e-300, 1))), contrasts, directions)

@@ -5,62 +5,75 @@
 # %% auto #0
 __all__ = ['ErrorSum', 'two_sided_p']
 
-# %% ../../nbs/short/saddlepoint.ipynb #da75b39d
+# %% ../../nbs/short/saddlepoint.ipynb #6d7f397d
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from scipy.special import expit, logit, ndtr
 
-# %% ../../nbs/short/saddlepoint.ipynb #72103b6e
+# %% ../../nbs/short/saddlepoint.ipynb #79197090
 def _binomial_cgf(t: np.ndarray, weight: np.ndarray, rate: np.ndarray, images: np.ndarray | float) -> np.ndarray:
     """K, K′ and K″ of `weight` × (a binomial share − `rate`)."""
     log_odds = logit(rate) + t * weight / images
     tilted, value = expit(log_odds), images * (np.logaddexp(0, log_odds) + np.log1p(-rate)) - t * weight * rate
     return np.stack([value, weight * (tilted - rate), weight**2 / images * tilted * (1 - tilted)])
 
+# %% ../../nbs/short/saddlepoint.ipynb #9df7d3ad
+_LIGHT = 1 / 25  # of the sum's standard deviation
+
 
 @dataclass(frozen=True, eq=False)
 class ErrorSum:
     """The distribution of a weighted sum of patients' errors. Each array has an entry for each patient."""
 
-    weight: np.ndarray
+    weight: np.ndarray  # not 0
     rate: np.ndarray  # strictly between 0 and 1
     images: np.ndarray
     correlation: float
 
+    @cached_property
+    def _variances(self) -> np.ndarray:
+        return self.weight**2 * self.rate * (1 - self.rate) * (self.correlation + (1 - self.correlation) / self.images)
+
     @property
     def variance(self) -> float:
-        clumping = self.correlation + (1 - self.correlation) / self.images
-        return float((self.weight**2 * self.rate * (1 - self.rate)) @ clumping)
+        return float(self._variances.sum())
+
+    @property
+    def kurtosis(self) -> float:
+        """Roughly the excess kurtosis, or 0 if that is negative. For a rare count it is 1 / the expected count."""
+        noise, clumping = self.rate * (1 - self.rate), self.correlation + (1 - self.correlation) / self.images**3
+        return max(0.0, (np.square(self.weight**2) * noise * (1 - 6 * noise)) @ clumping / self.variance**2)
 
     def cgf(self, t: np.ndarray) -> np.ndarray:
-        """K, K′ and K″ at each `t`: (3, len(t)). Patients who are alike are computed once."""
-        patients = np.stack([self.weight, self.rate, self.images])
-        alike = pd.factorize(np.array([1 / abs(self.weight).max(), np.pi, np.e]) @ patients.astype(np.float32))[0]
-        kinds, counts = np.empty((3, alike.max() + 1)), np.bincount(alike)
-        kinds[:, alike] = patients
-        together, apart = (_binomial_cgf(t[:, None], kinds[0], kinds[1], images) for images in (1.0, kinds[2]))
-        prior = np.clip(self.correlation, 1e-9, 1 - 1e-9)
+        """K, K′ and K″ at each `t`: (3, len(t))."""
+        heavy = abs(self.weight) > _LIGHT * np.sqrt(self.variance)
+        patients = weight, rate, images = self.weight[heavy], self.rate[heavy], self.images[heavy]
+        bins = np.rint([15 * np.log(abs(weight)), 5 * logit(rate), 5 * np.log(images), weight > 0])
+        alike = pd.factorize(1000.0 ** np.arange(4) @ bins)[0]
+        counts = np.bincount(alike)
+        weight, rate, images = (np.bincount(alike, values) / counts for values in patients)
+        together, apart = (_binomial_cgf(t[:, None], weight, rate, count) for count in (1.0, images))
+        prior = min(max(self.correlation, 1e-9), 1 - 1e-9)
         value = np.logaddexp(np.log(prior) + together[0], np.log1p(-prior) + apart[0])
         share = np.exp(np.log(prior) + together[0] - value).clip(max=1)
         slope, curve = share * together[1:] + (1 - share) * apart[1:]
-        return np.stack([value, slope, curve + share * (1 - share) * (together[1] - apart[1]) ** 2]) @ counts
+        mixed = np.stack([value, slope, curve + share * (1 - share) * (together[1] - apart[1]) ** 2])
+        return mixed @ counts + self._variances[~heavy].sum() * np.stack([t**2 / 2, t, np.ones(len(t))])
 
-# %% ../../nbs/short/saddlepoint.ipynb #629fe5ab
+# %% ../../nbs/short/saddlepoint.ipynb #99d004ef
 _GRID = np.geomspace(0.02, 60, 48)  # t, in units of 1 / the standard deviation
-_NORMAL_FROM = 500  # the variance, in units of the heaviest patient's squared weight
 
 
 def two_sided_p(null: ErrorSum, sizes: np.ndarray) -> np.ndarray:
     """The chance that the sum is at least as far from 0 as each of `sizes`, on either side."""
     spread = np.sqrt(null.variance)
-    if null.variance > _NORMAL_FROM * (null.weight**2).max():
-        return np.minimum(2 * ndtr(-sizes / spread), 1)
     t, chance = _GRID / spread, np.zeros(len(sizes))
     for value, slope, curve in np.split(null.cgf(np.r_[t, -t]), 2, axis=1):
         reach = abs(slope)
         w = np.sqrt(2 * np.maximum(t * reach - value, 1e-12))
         score = np.maximum.accumulate(w + np.minimum(np.log(t * np.sqrt(curve + 1e-300) / w) / w, 0.5))
-        chance += ndtr(-np.interp(sizes, reach, score)) * (sizes <= 1.001 * reach[-1])
+        chance += ndtr(-np.interp(sizes, reach, score)) * (sizes <= 1.01 * reach[-1])
     return np.where(sizes > _GRID[0] * spread, np.clip(chance, np.finfo(float).tiny, 1), 1.0)
