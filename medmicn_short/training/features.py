@@ -108,7 +108,7 @@ def extract_features(paths: Sequence[str], backbone: Backbone, precise: bool = F
         paths, store, sum(backbone.channels) * GRID_CELLS, compute, min(32 * batch, 1024), "Image features"
     )
 
-# %% ../../nbs/training/features.ipynb #4c40ddf4
+# %% ../../nbs/training/features.ipynb #2829cafb
 def _run(own: OwnModel, paths: Sequence[str], steps: list[Step] | None = None) -> tuple[list[Tensor], list[Step]]:
     """Features, stages and outputs, and the steps that the stages are from. These are found if not given."""
     inputs, weight = None, next(own.parameters(), None)
@@ -120,7 +120,8 @@ def _run(own: OwnModel, paths: Sequence[str], steps: list[Step] | None = None) -
     except (InputError, MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # the user's code can raise anything
-        given = f"a tensor of shape {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else "a list of PIL images"
+        pictures = "a list of PIL images; with `image_size` it gets a tensor"
+        given = f"a tensor of shape {tuple(inputs.shape)}" if isinstance(inputs, Tensor) else pictures
         raise InputError(
             f"The model could not be run on {listing(paths, 2)} ({type(error).__name__}: {error}). "
             + ("Preparing the images failed. " if inputs is None else f"It was given {given}. ")
