@@ -7,14 +7,37 @@ import pandas as pd
 import pytest
 
 import medmicn_short as ms
+from medmicn_short.training.patients import seen_patients
 
 STORED = Path(__file__).parent / "stored"
+PER_IMAGE = ["model_1_fused_full", "model_1_rulebook_head", "model_2_audited_rulebook"]
 
 
-@pytest.mark.parametrize("name", ["model_1_fused_full", "model_1_rulebook_head", "model_2_audited_rulebook"])
-def test_a_saved_model_predicts_as_it_did(name):
-    model, paths = ms.load_model(STORED / name), sorted(STORED.glob("phantom_*.png"))
-    then = pd.read_csv(STORED / name / "expected.csv")
-    now = model.predict(paths).join(model.concept_scores(paths))
+def answers(model, pattern):
+    paths = sorted(STORED.glob(pattern))
+    return model.predict(paths).join(model.concept_scores(paths))
+
+
+@pytest.mark.parametrize("name", [*PER_IMAGE, "model_3_twelve_bits"])
+@pytest.mark.parametrize(("pattern", "table"), [("phantom_*.png", "expected.csv"), ("deep_*", "expected_deep.csv")])
+def test_a_saved_model_predicts_as_it_did(name, pattern, table):
+    model, then = ms.load_model(STORED / name), pd.read_csv(STORED / name / table)
+    now = answers(model, pattern)
     assert list(now) == list(then) and len(model.rules)
+    assert model.scaling.per_image == (model.origin.patients is None) == (name in PER_IMAGE)
     np.testing.assert_allclose(now, then, atol=2e-3)
+
+
+def test_an_old_model_keeps_its_scaling_when_saved_again_and_that_matters(tmp_path):
+    then = pd.read_csv(STORED / PER_IMAGE[0] / "expected_deep.csv")
+    ms.load_model(STORED / PER_IMAGE[0]).save(tmp_path)
+    np.testing.assert_allclose(answers(ms.load_model(tmp_path), "deep_*"), then, atol=2e-3)
+    assert (answers(ms.load_model(tmp_path, bit_depth=12), "deep_*") - then).abs().max(axis=1).min() > 0.02
+
+
+def test_a_saved_model_still_knows_its_patients():
+    model, paths = ms.load_model(STORED / "model_3_twelve_bits"), [str(path) for path in STORED.glob("phantom_*.png")]
+    table = pd.DataFrame({"image": paths, "label": "0", "patient": ["MRN-1", "mrn-2", "stranger"], "split": "test"})
+    cohort = ms.Cohort(table, "ward", "effusion", ("0", "1"))
+    assert seen_patients(model.origin.patients, cohort).tolist() == [True, True, False]
+    assert not seen_patients(model.forget_identifiers().origin.patients, cohort).any()

@@ -33,7 +33,7 @@ from ..report.concepts import answer_section, trust_sections
 from ..report.page import Report, Section
 from ..report.provenance import FORMAT_VERSION, provenance, provenance_section
 
-# %% ../../nbs/api/label.ipynb #b460cd80
+# %% ../../nbs/api/label.ipynb #b317b333
 @dataclass(frozen=True, eq=False, repr=False)
 class Labelling(Report):
     """Automatic concept labels for a cohort, and the checks on them."""
@@ -42,6 +42,7 @@ class Labelling(Report):
     scored: Scored
     concepts: pd.DataFrame  # a row per concept: whether it was kept and why, its control, its agreement
     provenance: dict[str, Any]
+    generated: ConceptSet | None = None  # what a language model wrote for this run
 
     @property
     def scores(self) -> pd.DataFrame:
@@ -77,15 +78,16 @@ class Labelling(Report):
         checks = trust_sections(self.concepts, self.scored, _labels(self.scored), self.cohort)
         return [answer_section(self.concepts, self.scored, self.cohort), *checks, provenance_section(self.provenance)]
 
-    def save(self, folder: str | Path) -> None:
-        mark_automatic(Path(folder).expanduser() / "concept_labels.csv", self.scored.method, self.cohort)
-        super().save(folder)
+    def save_extras(self, folder: Path) -> None:
+        mark_automatic(folder / "concept_labels.csv", self.scored.method, self.cohort)
+        if self.generated:
+            self.generated.save(folder / "concept_set.json")
 
 
 def _labels(scored: Scored) -> pd.DataFrame:
     return (scored.scores > scored.checks.threshold).astype(int)
 
-# %% ../../nbs/api/label.ipynb #8efac480
+# %% ../../nbs/api/label.ipynb #0a73716b
 def _concept_table(scored: Scored, cohort: Cohort, keep_flagged: bool) -> pd.DataFrame:
     titles = class_titles(cohort.task, cohort.classes)[::-1]
     reason = drop_reasons(scored.scores[cohort.table.split == "train"], scored.checks, titles, keep_flagged)
@@ -105,7 +107,7 @@ def label_concepts(
     templates: str | Sequence[str] | None = None,
     negated: str | Sequence[str] | None = None,
     examples: str | Path | pd.DataFrame | None = None,
-    backbone: str = "resnet18",
+    backbone: str | Path = "resnet18",
     image_size: int | None = None,
     stage: int | None = None,
     keep_flagged: bool = False,
@@ -113,19 +115,22 @@ def label_concepts(
     device: str | None = None,
 ) -> Labelling:
     """Label `cohort` from `examples` with `backbone`, or else from a concept set with `vlm` (BiomedCLIP)."""
+    cohort.check_trainable()
     started, where = time.perf_counter(), pick_device(device)
     chosen = load_concept_set(concept_set) if isinstance(concept_set, str | Path) else concept_set
     if examples is not None:
         if vlm or templates or negated:
             raise InputError("Give `examples`, or `vlm` and its templates, not both.")
-        spec = replace(describe_backbone(backbone, image_size, stage), crop=cohort.crop)
+        spec = replace(describe_backbone(backbone, image_size, stage, scaling=cohort.scaling), crop=cohort.crop)
         marks, notes = read_examples(examples, cohort)
         marks, more = usable_examples(marks, chosen.names if chosen else None)
         scored = replace(score_by_examples(cohort, marks, Backbone(spec).to(where), seed), notes=notes + more)
     elif chosen := chosen or shipped_set_for(cohort):
         check_names(chosen.names, cohort)
         sentences = parse_templates(templates), parse_templates(negated)
-        scored = score_by_prompts(cohort, chosen, load_vlm(vlm or BIOMEDCLIP, where, cohort.crop), *sentences)
+        model = load_vlm(vlm or BIOMEDCLIP, where, cohort.crop)
+        model.encoder.spec = replace(model.encoder.spec, scaling=cohort.scaling)
+        scored = score_by_prompts(cohort, chosen, model, *sentences)
     else:
         raise InputError(f"Say which concepts to look for in {cohort.name}: give `concept_set`, `llm` or `examples`.")
     spec = scored.detector.encoder.spec

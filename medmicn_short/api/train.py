@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['train_classifier']
 
-# %% ../../nbs/api/train.ipynb #2c163e58
-from dataclasses import asdict
+# %% ../../nbs/api/train.ipynb #d98faed9
+import copy
+from dataclasses import asdict, replace
+from pathlib import Path
 
 from .classifier import Classifier
 from ..core.device import pick_device, seeded
@@ -23,7 +25,7 @@ from ..training.patients import record_patients
 from ..training.plan import make_plan
 from ..training.saving import Origin
 
-# %% ../../nbs/api/train.ipynb #c7a450d5
+# %% ../../nbs/api/train.ipynb #8885c3fb
 def _design(cohort: Cohort, head: str, depth: str, semantics: str, tnorm: str) -> Design:
     head = choose("head", head, HEADS)
     if head != "blackbox" and not cohort.concepts:
@@ -44,7 +46,7 @@ def train_classifier(
     depth: str = "stage",
     semantics: str = "dcr",
     tnorm: str = "godel",
-    backbone: str | Backbone = "resnet18",
+    backbone: str | Path | Backbone = "resnet18",
     image_size: int | None = None,
     stage: int | None = None,
     crop: float | None = None,
@@ -57,11 +59,14 @@ def train_classifier(
     device: str | None = None,
 ) -> Classifier:
     """Train Med-MICN or a baseline. After a kill, the same call goes on from the last finished epoch."""
+    cohort.check_trainable()
     design, where = _design(cohort, head, depth, semantics, tnorm), pick_device(device)
     check_images(cohort.table.image.tolist())
     with seeded(seed):
-        if isinstance(backbone, str):
+        if not isinstance(backbone, Backbone):
             backbone = Backbone(describe_backbone(backbone, image_size, stage, cohort.crop if crop is None else crop))
+        backbone = copy.copy(backbone)  # another model may hold it, and keeps its own scaling
+        backbone.spec = replace(backbone.spec, scaling=cohort.scaling)
         network = Network(backbone.to(where), design)
     images, augment = int((cohort.table.split == "train").sum()), augment or ("upright" if cohort.upright else "free")
     plan = make_plan(network, images, augment, seed, epochs, learning_rate, lambda_concept, lambda_rule)

@@ -60,14 +60,14 @@ class BackbonePatches(Encoder):
         turned = [self.one_view(images.rot90(turns, (2, 3))).rot90(-turns, (1, 2)) for turns in range(4)]
         return torch.stack(turned).mean(0)
 
-# %% ../../nbs/concepts/patches.ipynb #420be9e5
+# %% ../../nbs/concepts/patches.ipynb #ee3ddd8d
 def nuisance_whitening(encoder: BackbonePatches, paths: Sequence[str]) -> dict[str, Tensor]:
     """For each pooling by place, a matrix (width, width) that evens out what augmentation changes."""
     how, spec = "upright" if encoder.upright else "free", encoder.spec
     changes: dict[str, list[Tensor]] = {pooling: [] for pooling in PLACED}
     batch = batch_size_for(encoder.device, spec.read_size)
     with seeded(0):
-        for squares in square_batches(paths[:1024], spec.read_size, batch, "Adapting to the cohort"):
+        for squares in square_batches(paths[:1024], spec.read_size, batch, "Adapting to the cohort", spec.scaling):
             views = [encoder.one_view(augmented(squares.to(encoder.device), spec, how)) for _ in range(2)]
             change = F.normalize(views[0], dim=-1) - F.normalize(views[1], dim=-1)
             for pooling, rows in changes.items():

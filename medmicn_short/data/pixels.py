@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['DEFAULT_SCALING', 'Window', 'CT_WINDOWS', 'USUAL_DEPTHS', 'PixelScaling', 'parse_window', 'parse_depth', 'extent',
-           'usual_range', 'load_values', 'brightness', 'is_constant', 'check_window', 'choose_scaling']
+           'usual_range', 'load_values', 'brightness', 'is_constant', 'check_window', 'choose_scaling',
+           'scaling_for_model']
 
 # %% ../../nbs/data/pixels.ipynb #3e17ff35
 import math
@@ -75,13 +76,16 @@ def parse_depth(bit_depth: int | None) -> int | None:
         raise InputError(f"`bit_depth` is a whole number from 8 to 32, not {bit_depth!r}.")
     return None if bit_depth is None else int(bit_depth)
 
-# %% ../../nbs/data/pixels.ipynb #3b1b6fe8
+# %% ../../nbs/data/pixels.ipynb #22ee6d6b
 USUAL_DEPTHS = (8, 10, 12, 14, 16, 20, 24, 32)
 _MARKER_SHARE = 0.05
 
 
 def extent(values: np.ndarray) -> tuple[float, float]:
     """The lowest and highest of `values`, without padding or a marker."""
+    if values.ndim == 3:
+        lows, highs = zip(*map(extent, np.moveaxis(values, 2, 0)), strict=True)
+        return min(lows), max(highs)
     shown = np.ma.compressed(values)
     if not len(shown):
         return 0, 0
@@ -230,3 +234,32 @@ def choose_scaling(
     if bit_depth and not unstated:
         notes.append("`bit_depth` changed nothing: each file states its own range, or `window` sets it.")
     return scaling, [*notes, *_range_notes(unstated, scaling, bool(bit_depth)), *_constant_notes(looks, scaling)]
+
+# %% ../../nbs/data/pixels.ipynb #fd9c2650
+def _words(scaling: PixelScaling) -> str:
+    if scaling.window:
+        return f"the window {scaling.window[0]:g},{scaling.window[1]:g}"
+    depth = [f"a bit depth of {scaling.bit_depth}"] if scaling.bit_depth else []
+    ends = [f"the range {scaling.value_range[0]:g} to {scaling.value_range[1]:g}"] if scaling.value_range else []
+    return " and ".join(depth + ends) or "each file's own window"
+
+
+def scaling_for_model(
+    learnt: PixelScaling, chosen: PixelScaling, paths: Sequence[str | Path]
+) -> tuple[PixelScaling, list[str]]:
+    """How a model with the `learnt` scaling reads the `paths` of a cohort with the `chosen` one, and notes."""
+    if learnt.per_image:
+        looks = filter(None, map(_look, paths[:: len(paths) // 50 + 1]))
+        note = (
+            "This model is of an older format, and scales each DICOM or 16-bit image by that image's own pixels. A "
+            "bright marker then darkens the whole scan, which can be a shortcut. Train it again to end that."
+        )
+        return learnt, [note] * any(look.scan.kind != "display" for look in looks)
+    depth, ends = learnt.bit_depth or chosen.bit_depth, learnt.value_range or chosen.value_range
+    scaling = replace(learnt, bit_depth=depth, value_range=ends)
+    agree = scaling.window == chosen.window and chosen.bit_depth in (None, depth) and chosen.value_range in (None, ends)
+    note = (
+        f"The model reads images as it was trained to, with {_words(scaling)}, and not with {_words(chosen)}. To "
+        "change that, give `load_model` a `window` or a `bit_depth`."
+    )
+    return scaling, [] if agree else [note]

@@ -22,12 +22,12 @@ from .saliency import Target, saliency_maps
 from ..model.network import Network
 from ..training.inputs import image_vectors
 
-# %% ../../nbs/explain/card.ipynb #46c027f4
+# %% ../../nbs/explain/card.ipynb #704447b6
 @dataclass(frozen=True, eq=False, repr=False)
 class Card:
     """Why the model said what it did about one image."""
 
-    image: Tensor  # as `read_image` gives it
+    image: Tensor  # as `read_image` gives it, under the model's scaling
     predicted: str
     probabilities: pd.Series
     concept_scores: pd.Series
@@ -49,14 +49,14 @@ class Card:
         """The same for each part of the rule."""
         return {words: self._stretched(square) for words, square in self.literal_maps.items()}
 
-# %% ../../nbs/explain/card.ipynb #5d4a7419
+# %% ../../nbs/explain/card.ipynb #b3312fbb
 def explain_image(network: Network, path: str | Path, imposed: Tensor | None = None) -> Card:
     """The card of one image, with any concepts (1, concepts) imposed on the decision."""
     design, output = network.design, network.head.infer(image_vectors(network, [path]), imposed)
     square, index = network.backbone.read([path]), int(output.logits.argmax())
     signs = [] if output.rule is None else output.rule[0].tolist()
     return Card(
-        image=read_image(path),
+        image=read_image(path, scaling=network.backbone.spec.scaling),
         predicted=design.classes[index],
         probabilities=pd.Series(output.logits[0].softmax(0).tolist(), list(design.classes)),
         concept_scores=pd.Series(output.concepts[0].tolist(), list(design.concepts), dtype=float),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['answer_section', 'control_plot', 'extremes_plot', 'trust_sections']
 
-# %% ../../nbs/report/concepts.ipynb #b5900020
+# %% ../../nbs/report/concepts.ipynb #82b0f562
 from collections.abc import Sequence
 from functools import partial
 
@@ -15,7 +15,6 @@ from torch.nn import functional as F
 
 from ..concepts.scored import Scored
 from ..data.cohort import Cohort, class_titles
-from ..data.images import read_image
 from .card import show_image
 from .check import check_notes
 from .page import BLUE, GREY, RED, Block, Plot, Section
@@ -69,16 +68,16 @@ def control_plot(concepts: pd.DataFrame, control: str) -> Plot:
     caption = f"The controls are {control}. Only one in twenty of them passes the end of the grey bar; a concept must."
     return Plot("controls", caption, draw, (7, 1.2 + 0.22 * len(concepts)))
 
-# %% ../../nbs/report/concepts.ipynb #1c933ccf
+# %% ../../nbs/report/concepts.ipynb #064e7bc7
 def _draw_extremes(scored: Scored, name: str, paths: Sequence[str], scores: Sequence[float], figure: Figure) -> None:
     heat = scored.detector.heatmaps(paths)[..., scored.scores.columns.get_loc(name)]
     spec = scored.detector.encoder.spec
     heat = F.interpolate(heat[:, None], spec.image_size, mode="bicubic")[:, 0]
-    heat = F.pad(((heat - heat.median()) / (heat.max() - heat.median() + 1e-9)).clamp(0, 1), [spec.margin] * 4)
+    heat = ((heat - heat.median()) / (heat.max() - heat.median() + 1e-9)).clamp(0, 1)
     for column, path, score, one in zip(
         figure.subplots(2, len(paths), squeeze=False).T, paths, scores, heat, strict=True
     ):
-        image = read_image(path)
+        image = scored.detector.encoder.windows([path])[0][0] / 255  # the part that the heatmap covers
         show_image(column[0], image, f"score {score:.3f}")
         show_image(column[1], image, "", one)
 

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MODEL_FORMAT', 'Origin', 'save_network', 'load_network']
 
-# %% ../../nbs/training/saving.ipynb #71e4e371
+# %% ../../nbs/training/saving.ipynb #b21ca898
 import json
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from typing import Any
 import timm
 from pydantic import BaseModel, ValidationError
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from ..core.device import seeded
 from ..core.errors import InputError
@@ -48,13 +50,26 @@ class _Manifest(BaseModel):
     design: Design
     origin: Origin
 
-# %% ../../nbs/training/saving.ipynb #6c53ee06
+# %% ../../nbs/training/saving.ipynb #da46b209
+_BACKBONE = "backbone.network."
+
+
+def _converted(
+    state: dict[str, Tensor], convert: Callable[[dict[str, Tensor]], dict[str, Tensor]]
+) -> dict[str, Tensor]:
+    """`state`, with the backbone's part converted."""
+    inner = {name.removeprefix(_BACKBONE): state.pop(name) for name in list(state) if name.startswith(_BACKBONE)}
+    return state | {_BACKBONE + name: value for name, value in convert(inner).items()}
+
+
 def save_network(folder: Path, network: Network, origin: Origin) -> None:
     """Write the two files of a model."""
+    spec, design, state = network.backbone.spec, network.design, network.state_dict()
+    if spec.architecture:
+        state = _converted(state, lambda _: network.backbone.network.published_weights())
     with replacing(folder / "model.safetensors") as partial:
-        save_file(snapshot(network.state_dict()), partial)
+        save_file(snapshot(state), partial)
         checksum = file_digest(partial).hex()
-    spec, design = network.backbone.spec, network.design
     manifest = _Manifest(
         format_version=MODEL_FORMAT, weights_sha256=checksum, backbone=spec, design=design, origin=origin
     )
@@ -81,15 +96,17 @@ def load_network(folder: Path) -> tuple[Network, Origin]:
     manifest, weights = _manifest(folder / "model.json"), folder / "model.safetensors"
     if not weights.is_file() or file_digest(weights).hex() != manifest.weights_sha256:
         raise InputError(f"{weights} is missing, truncated or from another model. Copy the whole folder again.")
-    if manifest.backbone.name not in timm.list_models() + timm.list_pretrained():
-        raise InputError(f"This timm has no backbone '{manifest.backbone.name}'. Upgrade timm.")
-    spec = manifest.backbone
+    spec, state = manifest.backbone, load_file(weights)
+    if not spec.architecture and spec.name not in timm.list_models() + timm.list_pretrained():
+        raise InputError(f"This timm has no backbone '{spec.name}'. Upgrade timm.")
     if manifest.format_version < 3:
         spec = replace(spec, scaling=PixelScaling(per_image=True))
     with seeded(0):
         network = Network(Backbone(spec, pretrained=False), manifest.design)
     try:
-        network.load_state_dict(load_file(weights))
-    except RuntimeError as error:
+        network.load_state_dict(
+            _converted(state, network.backbone.network.renamed_weights) if spec.architecture else state
+        )
+    except (RuntimeError, ValueError) as error:
         raise InputError(f"{folder / 'model.json'} does not describe its weights ({error}). Was it edited?") from None
     return network, manifest.origin
