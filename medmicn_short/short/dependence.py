@@ -49,23 +49,23 @@ def regress_out(columns: np.ndarray, others: np.ndarray, weight: np.ndarray) -> 
     left = columns - others @ np.linalg.lstsq(root * others, root * columns, rcond=None)[0]
     return left * (abs(left) > 1e-6)
 
-# %% ../../nbs/short/dependence.ipynb #d0d8d642
-_PRIOR_ERRORS = 1.5  # the evidence, in patients with an error, that moves the correlation halfway from 1
+# %% ../../nbs/short/dependence.ipynb #b1d65a3a
+_PRIOR_ERRORS = 1.5  # the evidence, in patients with an error, that moves the correlation halfway from its start
 
 
-def _correlation(pull: np.ndarray, residual: np.ndarray, unit: np.ndarray, rate: np.ndarray) -> float:
+def _correlation(pull: np.ndarray, residual: np.ndarray, unit: np.ndarray, rate: np.ndarray, start: float) -> float:
     """A cautious estimate of the correlation within a `unit`, whose images count by their `pull`."""
     total, score = np.bincount(unit, pull), np.bincount(unit, pull * residual)
     pairs, alone = total**2 - np.bincount(unit, pull**2), (pull * residual) @ (pull * residual)
     if pairs.sum() <= 1e-9 * total @ total:
-        return 1.0
+        return start
     agreement = (score @ score - alone) / (total @ np.bincount(unit, pull * residual**2) - alone + 1e-300)
     evidence = pairs.sum() * (pairs @ (rate * (1 - rate))) / (pairs @ pairs)
-    return float((evidence * np.clip(agreement, 0, 1) + _PRIOR_ERRORS) / (evidence + _PRIOR_ERRORS))
+    return float((evidence * np.clip(agreement, 0, 1) + _PRIOR_ERRORS * start) / (evidence + _PRIOR_ERRORS))
 
-# %% ../../nbs/short/dependence.ipynb #d9bcba50
+# %% ../../nbs/short/dependence.ipynb #bfa3395c
 def _contrast(
-    pull: np.ndarray, residual: np.ndarray, chance: np.ndarray, leverage: np.ndarray, owner: np.ndarray
+    pull: np.ndarray, residual: np.ndarray, chance: np.ndarray, leverage: np.ndarray, owner: np.ndarray, start: float
 ) -> tuple[float, float, float]:
     """The p-value of the score `pull @ residual`, its χ² term, and that term's degrees of freedom."""
     side, size, used = 2 * owner + (pull > 0), abs(pull), pull != 0
@@ -74,7 +74,7 @@ def _contrast(
     pull, size, residual, chance, leverage = (one[used] for one in (pull, size, residual, chance, leverage))
     weight = np.bincount(unit, pull)
     rate, images = np.bincount(unit, pull * chance) / weight, weight**2 / np.bincount(unit, pull**2)
-    null = ErrorSum(weight, rate, images, _correlation(size, residual, unit, rate))
+    null = ErrorSum(weight, rate, images, _correlation(size, residual, unit, rate, start))
     share = pull**2 * chance * (1 - chance)
     share /= share.sum()
     widening = share @ (1 / (1 - leverage)) + max(0, 2 * sides[:, 0] @ sides[:, 1]) / null.variance
@@ -83,7 +83,7 @@ def _contrast(
     pearson = freedom * reach[0] ** 2 / null.variance
     return p_value, min(pearson, max(ndtri(mid_p / 2) ** 2, 2)), freedom
 
-# %% ../../nbs/short/dependence.ipynb #b06c575c
+# %% ../../nbs/short/dependence.ipynb #c45d2f02
 @dataclass(frozen=True, eq=False)
 class Stratum:
     """The images of one class."""
@@ -123,9 +123,10 @@ def _score(stratum: Stratum) -> _Scores:
     sum_by_patient = csr_array((np.ones(len(owner)), (owner, np.arange(len(owner)))))
     basis = np.linalg.qr(np.sqrt(weight * noise)[:, None] * others)[0]
     leverage = np.bincount(owner, (basis**2).sum(1)).clip(max=0.5)[owner]
+    start = np.sqrt(_correlation(weight, residual, owner, np.bincount(owner, chance) / np.bincount(owner), 1.0))
     terms, freedom = np.zeros((2, len(p_values)))
     for j in np.flatnonzero(pulls.any(0)):
-        p_values[j], terms[j], freedom[j] = _contrast(pulls[:, j].copy(), residual, chance, leverage, owner)
+        p_values[j], terms[j], freedom[j] = _contrast(pulls[:, j].copy(), residual, chance, leverage, owner, start)
     spread = np.sqrt(noise)[:, None] * pulls
     spread = _unit_length(np.vstack([spread, sum_by_patient @ spread])) * freedom**0.25
     variance = 2 * np.square(spread.T @ spread).sum()
