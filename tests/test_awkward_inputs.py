@@ -39,7 +39,7 @@ def test_kaggle_ages(shared, tmp_path):
     cohort = ms.load_cohort("nih", tmp_path, "abnormal")
     np.testing.assert_array_equal(cohort.table.age, [58, 1.5, np.nan, np.nan])
     assert cohort.table[list(cohort.concepts)].iloc[0].sum() == 3
-    assert sum("age" in note.replace("image", "") for note in cohort.notes) == 2
+    assert sum(" age" in note for note in cohort.notes) == 2
 
 
 @pytest.mark.parametrize(

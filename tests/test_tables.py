@@ -2,6 +2,7 @@
 
 import gzip
 import zipfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from medmicn_short.api.cli import main
 from medmicn_short.api.parameters import Parameters, cohort_for
 from medmicn_short.core.errors import Private
 from medmicn_short.data.scores import read_score_table
+from medmicn_short.data.table import read_table
 
 ROWS = np.arange(24)
 CLEAN = pd.DataFrame(
@@ -100,6 +102,11 @@ def test_what_is_ambiguous_is_asked(columns, message, load):
         load(CLEAN.assign(**columns), attributes=["age", "site"])
 
 
+def test_an_old_excel_workbook():
+    table = read_table(Path(__file__).parent / "inputs/labels.xls", ["image"])
+    assert table.to_numpy().tolist() == [["a.png", "007", "1"], ["b.png", "7", "0"]]
+
+
 def test_a_stray_quotation_mark_swallows_no_rows(load, tmp_path):
     lines = CLEAN.assign(note="ok").to_csv(index=False).splitlines()
     lines[4], lines[20] = lines[4].replace("ok", '"'), lines[20].replace("ok", '"')
@@ -121,7 +128,7 @@ def test_chexpert_has_a_policy_for_each_kind_of_gap(load):
 
 
 def test_an_unused_identifier_is_named_and_patients_are_private(load):
-    assert "donor" in load(CLEAN.rename(columns={"patient": "donor"})).notes[0]
+    assert "donor" in load(CLEAN.rename(columns={"patient": "donor"})).notes[1]
     notes = load(CLEAN.assign(patient=["P1", "p1", *CLEAN.patient[2:]]), where="patient != 'P7'").notes
     assert [isinstance(note, Private) for note in notes if "P1" in note or "P7" in note] == [True, True]
 

@@ -13,11 +13,11 @@ import pandas as pd
 from ..core.errors import InputError, choose, fold, listing
 from .cells import parse_truth
 
-# %% ../../nbs/data/classes.ipynb #a145bb2b
+# %% ../../nbs/data/classes.ipynb #68874a4f
 _WELL = {"0", "normal", "benign", "healthy", "control", "controls", "negative", "neg", "none", "nil", "absent"}
 _WELL |= {"no", "false", "nein", "non", "nee", "não", "falsch", "faux", "negativ", "négatif", "negativo", "gesund"}
 _WELL |= {"benigne", "bénin", "benigno", "naevus", "nevus", "unremarkable"}
-_ILL = {"1", "+", "abnormal", "malignant", "positive", "pos", "present", "case", "cases", "ill", "sick", "diseased"}
+_ILL = {"+", "abnormal", "malignant", "positive", "pos", "present", "case", "cases", "ill", "sick", "diseased"}
 _ILL |= {"yes", "true", "ja", "oui", "si", "sí", "sì", "sim", "wahr", "vrai", "positiv", "positif", "positivo"}
 _DENIALS = ("no", "non", "not", "without", "kein", "keine", "ohne", "sans")
 
@@ -25,7 +25,7 @@ _DENIALS = ("no", "non", "not", "without", "kein", "keine", "ohne", "sans")
 def _lean(name: str, other: str) -> int:
     """-1 if `name`, beside `other`, reads as the negative class; 1 if as the positive one; else 0."""
     words, others = (re.findall(r"[^\W_]+|\+", text.casefold()) for text in (name, other))
-    own = " ".join(word for word in words if word not in others)
+    own = re.sub(r"^\d+ ", "", " ".join(word for word in words if word not in others))  # folders such as 0_normal
     if len(words) > 1 and words[0] in _DENIALS and words[0] not in others:
         return 1 if " ".join(words[1:]) in _WELL else -1
     if any("".join(words) == denial + "".join(others) for denial in _DENIALS) or own == "noncovid":

@@ -40,7 +40,7 @@ def class_titles(task: str, classes: Sequence[str]) -> list[str]:
     name = "the condition" if task == "label" else task.replace("_", " ")
     return ["normal", "an abnormality"] if name == "abnormal" else [f"no {name.removeprefix('the ')}", name]
 
-# %% ../../nbs/data/cohort.ipynb #9da32225
+# %% ../../nbs/data/cohort.ipynb #7f700af3
 @dataclass(frozen=True, eq=False, repr=False)
 class Cohort:
     """Labelled images. `table` has the columns image, label, patient, split, then attributes and concepts."""
@@ -60,6 +60,7 @@ class Cohort:
     upright: bool = True  # whether the pictures have a way up
     dealt_split: bool = False  # whether we dealt the split, so that an audit may rotate it
     scaling: PixelScaling = DEFAULT_SCALING  # how the images' stored values become brightness
+    header_patients: bool = False  # whether `patient` numbers the identifiers in the DICOM headers
 
     @staticmethod
     def from_table(
@@ -220,7 +221,7 @@ def build_cohort(
     chosen, notes = (scaling, []) if scaling else choose_scaling(cohort.table.image.tolist(), window, bit_depth)
     return replace(cohort, scaling=chosen, notes=(*cohort.notes, *notes))
 
-# %% ../../nbs/data/cohort.ipynb #3bb073d6
+# %% ../../nbs/data/cohort.ipynb #1cc8011e
 def _table_cohort(
     table: str | Path | pd.DataFrame,
     roles: Roles,
@@ -244,7 +245,9 @@ def _table_cohort(
         if late:
             passed, filtered = filter_rows(cells, late)
             cells, paths, found = cells[passed], paths[passed], found + filtered
-        cohort = build_cohort(name, cells, paths, roles.completed(cells), notes=notes + read + found, **options)
+        roles = roles.completed(cells)
+        cohort = build_cohort(name, cells, paths, roles, notes=notes + read + found, **options)
+        cohort = replace(cohort, header_patients=fold(roles.patient) in map(fold, from_header))
         if not roles.mask:
             return cohort
         kept = paths.isin(cohort.table.image)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD_FORMAT', 'match_images', 'mark_automatic', 'with_concept_labels', 'with_only_concepts']
 
-# %% ../../nbs/data/concept_labels.ipynb #f8542aae
+# %% ../../nbs/data/concept_labels.ipynb #ebab50b2
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..core.errors import InputError, choose, listing
 from ..core.files import digest, write_json
+from ..core.results import named_copy
 from .cohort import Cohort, add_columns, concept_columns
 from .locate import name_key
 from .table import read_table
@@ -66,9 +67,10 @@ def _origin(source: str | Path | pd.DataFrame, cohort: Cohort) -> tuple[bool, li
             f"{path} should say who made the labels, but cannot be read ({error}). Mend or move it."
         ) from None
 
-# %% ../../nbs/data/concept_labels.ipynb #51f80600
+# %% ../../nbs/data/concept_labels.ipynb #2a4d18c1
 def with_concept_labels(cohort: Cohort, source: str | Path | pd.DataFrame) -> Cohort:
     """`cohort` with the concepts of a table whose columns are `image` and one per concept."""
+    source = source if isinstance(source, pd.DataFrame) else named_copy(source)
     cells = read_table(source, ["image"])
     where = "the concept labels" if isinstance(source, pd.DataFrame) else Path(source).name
     if cells.shape[1] == 1:

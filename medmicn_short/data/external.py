@@ -22,7 +22,7 @@ from .pixels import choose_scaling
 from .rows import Roles, parse_rows, read_rows
 from .splits import leaked_copies
 
-# %% ../../nbs/data/external.ipynb #d5428885
+# %% ../../nbs/data/external.ipynb #dc5dd513
 def _spelt_as(values: pd.Series, known: Sequence[str]) -> pd.Series:
     names = pd.Series([*known, *values.dropna().unique()], dtype=object)
     return values.map(
@@ -53,7 +53,7 @@ def _test_cohort(
     )
     notes = [type(note)(f"The test table: {note}") for note in notes + found + parsed + unmasked]  # Private stays so
     written = dict(zip(paths, cells[roles.image], strict=True))
-    return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks)
+    return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks, header_patients=False)
 
 # %% ../../nbs/data/external.ipynb #202f4d21
 def with_test_table(

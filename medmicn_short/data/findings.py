@@ -5,23 +5,23 @@
 # %% auto #0
 __all__ = ['split_findings', 'findings_in', 'has_finding', 'locate_finding']
 
-# %% ../../nbs/data/findings.ipynb #76022fc5
+# %% ../../nbs/data/findings.ipynb #c03c0e74
 import re
 from collections.abc import Collection
 
 import pandas as pd
 
-from ..core.errors import InputError, fold, listing
-from .cells import is_missing
+from ..core.errors import InputError, listing
+from .cells import is_missing, spelling_key
 
-# %% ../../nbs/data/findings.ipynb #337a9373
+# %% ../../nbs/data/findings.ipynb #934874d2
 def _parts(cell: str, marks: str) -> list[str]:
     parts = (part.strip() for part in re.split(f"[{re.escape(marks)}]", cell))
     return [part for part in parts if part]
 
 
 def _joins(mark: str, distinct: Collection[str]) -> bool:
-    split = [set(map(fold, _parts(cell, mark))) for cell in distinct]
+    split = [set(map(spelling_key, _parts(cell, mark))) for cell in distinct]
     joined, alone = [s for s in split if len(s) > 1], {part for s in split if len(s) == 1 for part in s}
     if mark == "|":
         return bool(joined)
@@ -41,7 +41,7 @@ def split_findings(cells: pd.Series) -> dict[str, list[str]] | None:
     marks = "|" if "|" in marks else marks
     return {cell: _parts(cell.replace(" - ", marks[0]), marks) for cell in distinct} if marks else None
 
-# %% ../../nbs/data/findings.ipynb #72fbc9cc
+# %% ../../nbs/data/findings.ipynb #952597ab
 def findings_in(cells: pd.Series) -> dict[str, set[str]]:
     """For each finding, in its first spelling, the cells that name it."""
     found = split_findings(cells) or {cell: [cell] for cell in cells[~is_missing(cells)].unique()}
@@ -49,16 +49,18 @@ def findings_in(cells: pd.Series) -> dict[str, set[str]]:
     holders: dict[str, set[str]] = {}
     for cell, findings in found.items():
         for finding in findings:
-            holders.setdefault(spelling.setdefault(fold(finding), finding), set()).add(cell)
+            holders.setdefault(spelling.setdefault(spelling_key(finding), finding), set()).add(cell)
     return dict(sorted(holders.items()))
 
 
 def has_finding(cells: pd.Series, finding: str) -> pd.Series:
     """ "1" where a cell names `finding`, "0" where it does not, and "" where it is unknown."""
-    holders = {fold(name): found for name, found in findings_in(cells).items()}.get(fold(finding), set())
+    holders = {spelling_key(name): found for name, found in findings_in(cells).items()}.get(
+        spelling_key(finding), set()
+    )
     return cells.isin(holders).map({True: "1", False: "0"}).astype(object).mask(is_missing(cells), "")
 
-# %% ../../nbs/data/findings.ipynb #7a5f34dc
+# %% ../../nbs/data/findings.ipynb #b4373024
 _MOST_DISTINCT = 20_000  # a column with more values is free text or identifiers
 
 
@@ -67,8 +69,8 @@ def locate_finding(table: pd.DataFrame, task: str) -> tuple[str, str] | None:
     found = []
     for name, cells in table.items():
         heading, _, rest = task.partition(":")
-        finding = rest.strip() if rest and fold(heading) == fold(name) else task
-        if cells.nunique() <= _MOST_DISTINCT and fold(finding) in map(fold, findings_in(cells)):
+        finding = rest.strip() if rest and spelling_key(heading) == spelling_key(name) else task
+        if cells.nunique() <= _MOST_DISTINCT and spelling_key(finding) in map(spelling_key, findings_in(cells)):
             found.append((str(name), finding))
     if len(found) > 1:
         choices = listing(f"'{name}: {finding}'" for name, finding in found)

@@ -67,7 +67,7 @@ def _checked_rows(lines: Sequence[str], separator: str, wanted: Sequence[str], m
             raise _stray_quote(span.start + 1, f"has a quotation mark that swallows the rows down to line {span.stop}")
     return rows
 
-# %% ../../nbs/data/grids.ipynb #30d44477
+# %% ../../nbs/data/grids.ipynb #c42e71a9
 MAX_BYTES = 2**30
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "cp1252"]
 
@@ -77,10 +77,11 @@ def _text_rows(path: Path, wanted: Sequence[str], most: int) -> list[list[str]]:
         data = opened.handle.read(MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
         raise InputError(f"it holds more than {MAX_BYTES / 2**30:g} GiB of text, the limit. Remove columns or rows.")
-    text = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False).best()
-    if text is None or "\0" in str(text):
+    readings = from_bytes(data, cp_isolation=_ENCODINGS, threshold=1, preemptive_behaviour=False)
+    text = min(readings, key=lambda one: ("\0" in str(one)[:10], one.encoding != "utf_8"), default=None)
+    if text is None or "\0" in str(text)[:10]:
         raise ValueError("it is not text in UTF-8, UTF-16 or Windows-1252")
-    lines = io.StringIO(str(text), newline=None).readlines()
+    lines = io.StringIO(str(text).replace("\0", ""), newline=None).readlines()  # some exports pad cells with NUL
 
     def fit(separator: str) -> tuple[int, int]:
         rows = [[cell.strip('" \n') for cell in line.split(separator)] for line in lines[:HEADER_WITHIN]]

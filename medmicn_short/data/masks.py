@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['MASK_SIZE', 'read_mask', 'MaskFiles', 'locate_masks']
 
-# %% ../../nbs/data/masks.ipynb #46fd4de8
+# %% ../../nbs/data/masks.ipynb #a0eb1803
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,21 +18,25 @@ from torch.nn.functional import adaptive_max_pool2d
 
 from ..core.errors import InputError
 from .cells import is_missing
-from .images import check_images, read_image
+from .images import PixelWarning, check_images, read_image
 from .locate import locate_images
 
-# %% ../../nbs/data/masks.ipynb #6790cb72
+# %% ../../nbs/data/masks.ipynb #fced1d97
 MASK_SIZE = 256
 
 
 def read_mask(path: str | Path) -> np.ndarray:
     """A mask image as booleans of shape (MASK_SIZE, MASK_SIZE)."""
-    values = read_image(path).amax(0)
+    with warnings.catch_warnings(action="ignore", category=PixelWarning):  # a mask's range does not matter
+        values = read_image(path).amax(0)
     low, high = float(values.min()), float(values.max())
     cut = 0 if low == high else (low + high) / 2 if Path(path).suffix.lower() in (".jpg", ".jpeg") else low
     return (adaptive_max_pool2d(values[None], (MASK_SIZE, MASK_SIZE))[0] > cut).numpy()
 
-# %% ../../nbs/data/masks.ipynb #b8189c83
+# %% ../../nbs/data/masks.ipynb #eb55231b
+_BETWEEN_FILES = r"(?:(?<=\.\w{3})|(?<=\.\w{4}))\s*[&|;]\s*"
+
+
 @dataclass(frozen=True)
 class MaskFiles:
     """Called with an image's path, it gives that image's mask under the task's name, as `Cohort.masks` does."""
@@ -46,7 +51,7 @@ class MaskFiles:
 
 def locate_masks(task: str, cells: pd.Series, images: pd.Series, root: Path) -> tuple[MaskFiles, list[str]]:
     """The masks that `cells` name for the `images`, with paths that start at `root`, and notes."""
-    names = cells[~is_missing(cells)].map(lambda cell: re.split(r"(?<=\.\w{3})\s*[&|;]\s*", cell)).explode()
+    names = cells[~is_missing(cells)].map(lambda cell: re.split(_BETWEEN_FILES, cell)).explode()
     if names.empty:
         raise InputError(f"The mask column '{cells.name}' is empty. Fill it in, or leave `mask` out.")
     try:

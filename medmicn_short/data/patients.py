@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['patient_column', 'likely_identifiers', 'patient_key', 'parse_patients']
 
-# %% ../../nbs/data/patients.ipynb #3888f2cf
+# %% ../../nbs/data/patients.ipynb #2ff0be79
 import re
+import unicodedata
 from collections.abc import Collection
 
 import pandas as pd
@@ -15,7 +16,7 @@ from ..core.errors import Private, listing
 from .cells import bad_cells, is_missing
 from .table import find_column
 
-# %% ../../nbs/data/patients.ipynb #778e873a
+# %% ../../nbs/data/patients.ipynb #aff8d624
 _ID = "(id|uid|uuid|no|nr|num|number|nummer|code|key|hash|identifier)"
 _PERSON = rf"(patient(en)?|subject|subj|participant|person|proband){_ID}?|(pat|pt|sub){_ID}|patientname|pid|mrn|empi"
 _PERSON += "|usubjid|medicalrecordnumber|nhsnumber"
@@ -30,9 +31,9 @@ def _is_named(column: str, pattern: str) -> bool:
     return bool(re.fullmatch(f"{hidden}(id)?({pattern}){hidden}", letters))
 
 
-def _groups_rows(cells: pd.Series) -> bool:
+def _groups_rows(cells: pd.Series, least: int = 10) -> bool:
     known = cells[~is_missing(cells)]
-    return len(known) ** 0.5 <= known.nunique() < len(known)
+    return max(min(len(known) ** 0.5, least), 2) <= known.nunique() < len(known)
 
 
 def patient_column(cells: pd.DataFrame, taken: Collection[str] = ()) -> str | None:
@@ -48,17 +49,19 @@ def patient_column(cells: pd.DataFrame, taken: Collection[str] = ()) -> str | No
 def likely_identifiers(cells: pd.DataFrame, taken: Collection[str] = ()) -> list[str]:
     """The columns outside `taken` that look like identifiers, by their names or by values such as `P017`."""
     found = []
-    for name in (name for name in cells.columns if name not in taken and _groups_rows(cells[name])):
+    for name in (name for name in cells.columns if name not in taken and _groups_rows(cells[name], 2)):
         words = re.sub(r"(?<=[a-z])(?=[A-Z])|[\W_]+", " ", name).casefold().strip()
-        named = re.search(rf"\b{_ID}\b|\w{{3}}(id|nummer)$|^(case|lesion|study|exam|patient \w+)$", words)
-        if named or cells[name].str.fullmatch(r"[A-Za-z]+[-_ ]?\d+|\d{6,}|[0-9a-f-]{16,}|").all():
+        named = _is_named(name, _PART) or re.search(r"\b(id|uu?id|identifier)\b", words)
+        hinted = re.search(rf"\b{_ID}$|\w{{3}}(id|nummer)$|^(case|lesion|study|exam|donor|name)$", words)
+        coded = cells[name].drop_duplicates().str.fullmatch(r"[A-Za-z]+[-_ ]?\d+|\d{6,}|[0-9a-f-]{16,}|").all()
+        if named or ((hinted or coded) and _groups_rows(cells[name])):
             found.append(name)
     return found
 
-# %% ../../nbs/data/patients.ipynb #b66f80f0
+# %% ../../nbs/data/patients.ipynb #11a701c8
 def patient_key(name: str) -> str:
     """`name` in the form in which patients are compared."""
-    return re.sub(r"^(\d+)[.,]0+$", r"\1", name.casefold())
+    return re.sub(r"^(\d+)[.,]0+$", r"\1", unicodedata.normalize("NFKC", name).casefold())
 
 
 def _spelling_notes(names: pd.Series, keys: pd.Series, what: str) -> list[str]:

@@ -72,28 +72,31 @@ def read_rows(
     passed, filtered = filter_rows(cells, where) if where else (cells.index, [])
     return cells.loc[passed], roles, notes + filtered
 
-# %% ../../nbs/data/rows.ipynb #98737ada
+# %% ../../nbs/data/rows.ipynb #7dd2c5cf
+def _unused_identifiers(cells: pd.DataFrame, roles: Roles, patients: pd.Series) -> list[str]:
+    """A note on the columns that look like identifiers, and would put these `patients` into fewer groups."""
+    wider = [name for name in likely_identifiers(cells, roles.columns) if cells[name].nunique() < patients.nunique()]
+    note = f"The column {listing(wider)} looks like an identifier. If it names the patients, give it as `patient`."
+    return [note] * bool(wider)
+
+
 def patients_of(cells: pd.DataFrame, roles: Roles) -> tuple[pd.Series, list[str]]:
     """Each row's patient, and notes."""
     if roles.patient in (None, roles.image):
-        note = "There are no patient identifiers: splits and intervals assume one image per patient."
-        if roles.patient is None and (likely := likely_identifiers(cells, roles.columns)):
-            note = (
-                f"Splits and intervals assume one image per patient, but the column {listing(likely)} looks like an "
-                "identifier. If it names patients, give it as `patient`."
-            )
-        return cells[roles.image], [note]
+        unused = [] if roles.patient else _unused_identifiers(cells, roles, cells[roles.image])
+        opening = "No column was taken to name the patients" if unused else "There are no patient identifiers"
+        return cells[roles.image], [f"{opening}: splits and intervals assume one image per patient.", *unused]
     names, unknown = cells[roles.patient], is_missing(cells[roles.patient])
     assumed = roles.found_patient and fold(roles.patient) not in ("patient", "patient_id", "patientid")
     if unknown.any() and not assumed:
         raise bad_cells(names, unknown, "no patient. Fill it in, so that the split is by patient.")
     patients, notes = parse_patients(names[~unknown])
-    if assumed:
-        alone = f" The {unknown.sum():,} images without one count as a patient each." * bool(unknown.any())
-        notes.insert(
-            0, f"The column {roles.patient} was taken to name the patients. Set `patient` to change that.{alone}"
-        )
-    return patients.reindex(cells.index).fillna("image " + cells[roles.image]), notes
+    patients = patients.reindex(cells.index).fillna("image " + cells[roles.image])
+    if not assumed:
+        return patients, notes
+    taken = f"The column {roles.patient} was taken to name the patients. Set `patient` to change that."
+    alone = f" The {unknown.sum():,} images without one count as a patient each." * bool(unknown.any())
+    return patients, [taken + alone, *_unused_identifiers(cells, roles, patients), *notes]
 
 # %% ../../nbs/data/rows.ipynb #7a1f58e3
 def _chosen_finding(cells: pd.Series, images: pd.Series, positive: str | None) -> str | None:

@@ -21,22 +21,21 @@ from .rows import Roles, read_rows
 from .table import find_column, name_columns
 from .values import parse_scores
 
-# %% ../../nbs/data/scores.ipynb #ccc12faa
+# %% ../../nbs/data/scores.ipynb #6884c6ff
 def scored_cohort(
     name: str, cells: pd.DataFrame, score: str, roles: Roles, **reading: Any
 ) -> tuple[Cohort, np.ndarray]:
     """The cohort of text `cells`, and its scores. Rows that agree in their image and their score count once."""
     rows = pd.Series(cells.index.astype(str), cells.index)
     if roles.image in cells:
-        names = cells[roles.image].mask(is_missing(cells[roles.image]), "row " + rows)
-        rows = rows.groupby([names, cells[score], *[cells[column] for column in [roles.patient] if column]]).transform(
-            "first"
-        )
-    cells = cells.assign(**{roles.image: names if roles.image in cells else rows})
+        cells = cells.assign(**{roles.image: cells[roles.image].mask(is_missing(cells[roles.image]), "row " + rows)})
+        rows = rows.groupby([cells[name] for name in (roles.image, score, roles.patient) if name]).transform("first")
+    else:
+        cells = cells.assign(**{roles.image: rows})
     cohort = cohort_from_cells(name, cells, rows, roles, **reading)
     return cohort, parse_scores(cells[score][cohort.table.image.astype(int)]).to_numpy()
 
-# %% ../../nbs/data/scores.ipynb #129bd17b
+# %% ../../nbs/data/scores.ipynb #a2c75f14
 _NO_IMAGE = "the row"
 
 
@@ -55,7 +54,8 @@ def read_score_table(
     named = Roles(image or _NO_IMAGE, label, patient, None, [*attributes, score])
     cells, roles, notes = read_rows(table, named, where, [_NO_IMAGE])
     try:
-        if not image and find_column(cells, "image") not in (None, *roles.columns):
+        usual = None if image else find_column(cells, "image")
+        if usual and usual not in roles.columns and 10 * cells[usual].nunique() > len(cells):  # not a kind of image
             cells, roles = name_columns(cells, ["image"], "the table"), replace(roles, image="image")
         roles = roles.completed(cells)
         if roles.split:

@@ -72,10 +72,9 @@ def name_columns(table: pd.DataFrame, columns: Sequence[str], source: str) -> pd
     found = {find_column(table, name) or choose(f"column of {source}:", name, table.columns): name for name in columns}
     return table.rename(columns=found)
 
-# %% ../../nbs/data/table.ipynb #d18221cd
-_TOTAL = (
-    r"(?i)((grand|sub|overall|column)[ -]?)?(totals?|sum|summe|gesamt(ergebnis)?|mean|average|count)\s*(\(.*\)|:.*)?"
-)
+# %% ../../nbs/data/table.ipynb #80ccc512
+_TOTAL = r"(?i)((grand|sub|overall|column)[ -]?)?(totals?|sum|summe|gesamt(ergebnis)?|mean|average|count)"
+_TOTAL += r"(\s*[(:=].*| \d.*| (images|patients|cases|rows)\b.*)?"
 
 
 def _ends_in_sum(cells: pd.Series) -> bool:
@@ -88,6 +87,8 @@ def _ends_in_sum(cells: pd.Series) -> bool:
 
 def totals_rows(table: pd.DataFrame) -> list[int]:
     """The numbers of the rows that sum up the others."""
+    if table.empty:
+        return []
     filled = table.to_numpy() != ""
     first = pd.Series(table.to_numpy()[np.arange(len(table)), filled.argmax(1)], table.index, dtype=object)
     worded = first.str.fullmatch(_TOTAL).astype(bool)

@@ -6,13 +6,21 @@
 __all__ = ['UNCERTAIN', 'MAX_CONCEPTS', 'parse_attribute', 'parse_labels', 'parse_concept', 'parse_scores', 'OLDEST', 'bad_cells',
            'is_missing', 'order_classes']
 
-# %% ../../nbs/data/values.ipynb #4b780cde
+# %% ../../nbs/data/values.ipynb #6557cd9a
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, choose, fold, listing
+from ..core.errors import InputError, choose, listing
 from .ages import OLDEST, age_unit, parse_ages, without_impossible  # noqa: F401
-from .cells import abbreviations, bad_cells, is_missing, one_spelling, parse_numbers, parse_truth
+from medmicn_short.data.cells import (
+    abbreviations,
+    bad_cells,
+    is_missing,
+    one_spelling,
+    parse_numbers,
+    parse_truth,
+    spelling_key,
+)
 from .classes import order_classes  # noqa: F401
 from .findings import findings_in, split_findings
 
@@ -34,10 +42,11 @@ def _without_codes(numbers: pd.Series) -> tuple[pd.Series, list[str]]:
     note = f"{coded.sum():,} images have a {numbers.name} of {codes}, which is off its scale and was taken as unknown."
     return numbers.mask(coded), [note]
 
-# %% ../../nbs/data/values.ipynb #c78b3020
+# %% ../../nbs/data/values.ipynb #69d73fe6
 def _groups(cells: pd.Series, known: pd.Series) -> tuple[pd.Series, list[str]]:
     names, notes = one_spelling(cells[known], synonyms=True), []
-    if merged := sorted({f"'{a}' as '{b}'" for a, b in zip(cells[known], names, strict=True) if fold(a) != fold(b)}):
+    read_as = dict(zip(cells[known], names, strict=True))
+    if merged := sorted(f"'{a}' as '{b}'" for a, b in read_as.items() if spelling_key(a) != spelling_key(b)):
         notes.append(f"In {cells.name}, we read {listing(merged)}.")
     if pairs := abbreviations(names):
         notes.append(f"In {cells.name}, {listing(pairs)} were kept apart. If they are one group, write them alike.")
@@ -54,11 +63,15 @@ def parse_attribute(cells: pd.Series) -> tuple[pd.Series, list[str]]:
         raise bad_cells(cells, words, "not a number, unlike the rest. Write a number, or leave the cell empty.")
     if words.any():
         names, spelling = _groups(cells, known)
+        if words.sum() < numbers.count():
+            spelling.append(
+                f"{cells.name} was read as groups, since it has words among its numbers, as in row {words.idxmax()}."
+            )
         return names, notes + spelling
     numbers, unknown = without_impossible(numbers, cells, unit) if unit else _without_codes(numbers)
     return numbers, notes + capped + unknown
 
-# %% ../../nbs/data/values.ipynb #c03b3b9c
+# %% ../../nbs/data/values.ipynb #8b32fa82
 UNCERTAIN = {"drop": np.nan, "negative": 0.0, "positive": 1.0}
 
 
@@ -84,7 +97,9 @@ def _class_names(cells: pd.Series) -> pd.Series:
             f"Name one as the task, or as `positive`: {listing(findings_in(cells), 60)}."
         )
     if pairs := abbreviations(names := one_spelling(cells)):
-        raise InputError(f"Column '{cells.name}' has the classes {listing(pairs)}. If they are one, write them alike.")
+        raise InputError(
+            f"Column '{cells.name}' has the classes {listing(pairs)}. Write them alike, or spell out the letter."
+        )
     return names
 
 
