@@ -63,7 +63,7 @@ def _correlation(pull: np.ndarray, residual: np.ndarray, unit: np.ndarray, rate:
     evidence = pairs.sum() * (pairs @ (rate * (1 - rate))) / (pairs @ pairs)
     return float((evidence * np.clip(agreement, 0, 1) + _PRIOR_ERRORS * start) / (evidence + _PRIOR_ERRORS))
 
-# %% ../../nbs/short/dependence.ipynb #bfa3395c
+# %% ../../nbs/short/dependence.ipynb #6afb9688
 def _contrast(
     pull: np.ndarray, residual: np.ndarray, chance: np.ndarray, leverage: np.ndarray, owner: np.ndarray, start: float
 ) -> tuple[float, float, float]:
@@ -77,7 +77,7 @@ def _contrast(
     null = ErrorSum(weight, rate, images, _correlation(size, residual, unit, rate, start))
     share = pull**2 * chance * (1 - chance)
     share /= share.sum()
-    widening = share @ (1 / (1 - leverage)) + max(0, 2 * sides[:, 0] @ sides[:, 1]) / null.variance
+    widening = share @ (1 / (1 - leverage)) + max(0.0, 2 * float(sides[:, 0] @ sides[:, 1])) / null.variance
     reach = (abs(sides.sum()) - np.array([0, share @ size / 2])) / np.sqrt(widening)
     (mid_p, p_value), freedom = two_sided_p(null, reach), 2 / (2 + null.kurtosis)
     pearson = freedom * reach[0] ** 2 / null.variance
