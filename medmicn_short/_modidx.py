@@ -866,6 +866,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'medmicn_short/data/grids.py')},
             'medmicn_short.data.headers': { 'medmicn_short.data.headers._fields': ( 'data/headers.html#_fields',
                                                                                     'medmicn_short/data/headers.py'),
+                                            'medmicn_short.data.headers.header_patient': ( 'data/headers.html#header_patient',
+                                                                                           'medmicn_short/data/headers.py'),
                                             'medmicn_short.data.headers.with_headers': ( 'data/headers.html#with_headers',
                                                                                          'medmicn_short/data/headers.py')},
             'medmicn_short.data.images': { 'medmicn_short.data.images.PixelWarning': ( 'data/images.html#pixelwarning',

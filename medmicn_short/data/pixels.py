@@ -169,7 +169,7 @@ def check_window(window: Window, scans: Sequence[Scan]) -> None:
             "width in their own values, such as 2048,4096."
         )
 
-# %% ../../nbs/data/pixels.ipynb #fd4ebedd
+# %% ../../nbs/data/pixels.ipynb #50dee373
 def _range_notes(looks: Sequence[_Look], scaling: PixelScaling, given: bool) -> list[str]:
     ranged = [(look, ends) for look in looks if (ends := scaling.range_for(look.scan.kind))]
     unsigned, notes = sum(look.scan.kind == "unsigned" for look in looks), []
@@ -211,7 +211,9 @@ def _constant_notes(looks: Sequence[_Look], scaling: PixelScaling) -> list[str]:
         look.path for look in looks if look.ends is not None and is_constant(brightness(look.scan, look.ends, scaling))
     ]
     note = f"{len(flat):,} images come out constant, with nothing to see. They are blank, or the window misses them."
-    return [note, Private(f"They are {listing(Path(*Path(path).parts[-2:]) for path in flat)}.")] if flat else []
+    uses = Counter(Path(look.path).name for look in looks) if flat else Counter()
+    names = [path.name if uses[path.name] == 1 else f"{path.parent.name}/{path.name}" for path in map(Path, flat)]
+    return [note, Private(f"They are {listing(names)}.")] if flat else []
 
 # %% ../../nbs/data/pixels.ipynb #bd38b60e
 def choose_scaling(

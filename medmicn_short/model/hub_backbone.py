@@ -102,7 +102,7 @@ def _loaded(kind: Any, name: str | None, config: Any, **source: Any) -> Any:
         model.state_dict()[key].zero_()  # random ones would change the key of the feature cache
     return model
 
-# %% ../../nbs/model/hub_backbone.ipynb #4a076be6
+# %% ../../nbs/model/hub_backbone.ipynb #abec8c33
 class HubFeatures(nn.Module):
     """Normalised images to the maps of `levels`, or of all levels. With no `name`, the weights are random."""
 
@@ -110,7 +110,7 @@ class HubFeatures(nn.Module):
         from transformers import MODEL_MAPPING
 
         super().__init__()
-        kinds = MODEL_MAPPING[type(config := _config(architecture))]
+        kinds: Any = MODEL_MAPPING[type(config := _config(architecture))]
         kind = kinds[0] if isinstance(kinds, tuple) else kinds
         if kind.main_input_name != "pixel_values":
             raise ValueError("it is not a model of images")

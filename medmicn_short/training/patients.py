@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PatientRecord', 'record_patients', 'seen_patients', 'refuse_overlap']
 
-# %% ../../nbs/training/patients.ipynb #ef7d20de
+# %% ../../nbs/training/patients.ipynb #7d1899ea
 import hashlib
 import hmac
 import re
@@ -18,8 +18,9 @@ from pydantic import BaseModel
 from ..core.errors import InputError, listing
 from ..core.files import file_digest
 from ..data.cohort import Cohort
+from ..data.headers import header_patient
 
-# %% ../../nbs/training/patients.ipynb #804b0431
+# %% ../../nbs/training/patients.ipynb #444f5d48
 class PatientRecord(BaseModel):
     """Salted hashes of the patients that a model was trained and validated on."""
 
@@ -34,7 +35,10 @@ def _hashes(salt: str, values: Iterable[bytes]) -> list[str]:
 
 def _identifiers(cohort: Cohort) -> pd.Series:
     """Each row's patient, spelt so that `P1` is `p1`, and `007` is `7.0`."""
-    names = cohort.table.patient.astype(str).str.strip().str.casefold()
+    names = cohort.table.patient
+    if cohort.header_patients:
+        names = names.map(cohort.table.groupby("patient").image.first().map(header_patient))
+    names = names.astype(str).str.strip().str.casefold()
     return names.map(lambda name: re.sub(r"^0*(\d+)(\.0*)?$", r"\1", name).encode())
 
 
