@@ -10,7 +10,7 @@ import torch
 import medmicn_short as ms
 from medmicn_short.api import naming
 from medmicn_short.data.concept_labels import with_only_concepts
-from medmicn_short.short import baseline, folds, measure, sweep
+from medmicn_short.short import folds, measure, sweep
 from medmicn_short.training import concept_stack
 
 BLACK_BOX = {"mitigate": "reverse", "fairness_limit": 0.02}
@@ -20,8 +20,7 @@ CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
 @pytest.fixture(autouse=True)
 def brief_audits(monkeypatch):
     """A leak shows after a few steps as well as after many, and intervals and maps play no part."""
-    for module in (measure, baseline):
-        monkeypatch.setattr(module, "DRAWS", 20)
+    monkeypatch.setattr(measure, "DRAWS", 20)
     monkeypatch.setattr(naming, "_AVERAGED", 2)
     monkeypatch.setattr(naming, "_CARDS", 0)
     recipe = sweep.Recipe(steps=15)

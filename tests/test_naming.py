@@ -13,7 +13,8 @@ from medmicn_short.api.jobs import ShortSweep
 
 
 def test_the_tutorial_names_the_planted_concept_and_removes_it(run_report, tmp_path):
-    summary = run_report("tutorial", patients=700, image_size=64)
+    # With all 1,600 patients the remedy leaves about a quarter of the unfairness. With 700 it can leave half.
+    summary = run_report("tutorial", image_size=64, n_seeds=2)
     assert (summary["verdict"], summary["carriers"][0]["name"]) == ("shortcut", "aortic calcification")
     assert summary["mitigation"]["after"]["unfairness"] < summary["mitigation"]["before"]["unfairness"] / 2
     assert not ms.load_model(tmp_path / "out/model").rules.rule.str.contains("aortic").any()
@@ -45,11 +46,11 @@ def test_a_tag_that_no_concept_names_is_found_in_the_bypass(tmp_path):
 
 @pytest.mark.parametrize("head", ["fused", "rulebook"])
 def test_three_classes_and_automatic_labels(head, tmp_path):
-    cohort = ms.load_cohort("phantom", patients=700, association=2)
+    cohort = ms.load_cohort("phantom", patients=200, association=2)
     label = np.select([cohort.table.label == "1", cohort.table["plate-like opacity"] == 1], ["wet", "flat"], "clear")
     cohort = replace(cohort, table=cohort.table.assign(label=label), classes=("clear", "flat", "wet"))
     cohort = replace(cohort, automatic_concepts=True)
-    audit = ms.audit_cohort(cohort, model="micn", head=head, image_size=64, n_scales=3, n_seeds=1)
+    audit = ms.audit_cohort(cohort, model="micn", head=head, image_size=32, n_scales=3, n_seeds=1)
     audit.save(tmp_path)
 
     found = audit.summary["contributions"]

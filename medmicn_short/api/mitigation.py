@@ -58,7 +58,7 @@ def mitigation_of(remedy: Remedy, evidence: Evidence, cohort: Cohort, backbone: 
     """Measure a black box's `remedy`, and make a classifier of it. That needs no features."""
     return _measured(remedy, evidence.baseline, evidence.cases, Frozen(cohort, backbone, torch.empty(0), None, seed))
 
-# %% ../../nbs/api/mitigation.ipynb #893fa490
+# %% ../../nbs/api/mitigation.ipynb #8155944e
 def mitigate_audit(
     frozen: Frozen,
     evidence: Evidence,
@@ -78,8 +78,10 @@ def mitigate_audit(
 
     if method == "concepts" and naming and frozen.concepts:
         nominees = naming.carriers.nominees
-        options = frozen.concepts, next(iter(nominees), naming.carriers.named), protect, limit
-        remedy, tried = targeted_remedy(*task, *options, *how, fold_carriers=nominees, fold_calls=calls)
+        first = nominees[0] if nominees else naming.carriers.named
+        remedy, tried = targeted_remedy(
+            *task, frozen.concepts, first, protect, limit, *how, fold_carriers=nominees, fold_calls=calls
+        )
         alternatives = _alternatives(baseline, [*tried, general("subsample"), general("reverse")], remedy, cases)
     else:
         remedy = general(method)
