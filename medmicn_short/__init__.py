@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #f791685d
+# %% ../nbs/api/package.ipynb #c4a4f744
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.audit import audit_cohort as audit_cohort
     from medmicn_short.api.classifier import Classifier as Classifier
     from medmicn_short.api.classifier import load_model as load_model
+    from medmicn_short.api.corrected import predict_corrected as predict_corrected
     from medmicn_short.api.embeddings import shortcut_test as shortcut_test
     from medmicn_short.api.evaluate import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.explorer import explore as explore
@@ -21,7 +22,9 @@ if TYPE_CHECKING:
     from medmicn_short.api.label import label_concepts as label_concepts
     from medmicn_short.api.own import audit_model as audit_model
     from medmicn_short.api.result import Audit as Audit
+    from medmicn_short.api.scores import audit_scores as audit_scores
     from medmicn_short.api.train import train_classifier as train_classifier
+    from medmicn_short.audit.correction import load_correction as load_correction
     from medmicn_short.concepts.examples import draw_examples as draw_examples
     from medmicn_short.concepts.generate import generate_concepts as generate_concepts
     from medmicn_short.concepts.sets import ConceptSet as ConceptSet
@@ -33,10 +36,13 @@ if TYPE_CHECKING:
     from medmicn_short.data.external import with_test_table as with_test_table
     from medmicn_short.data.images import read_image as read_image
 
-# %% ../nbs/api/package.ipynb #949dff7d
+# %% ../nbs/api/package.ipynb #1adc7fff
 _HOMES = {
     "Audit": "api.result",
     "audit_model": "api.own",
+    "audit_scores": "api.scores",
+    "load_correction": "audit.correction",
+    "predict_corrected": "api.corrected",
     "audit_cohort": "api.audit",
     "shortcut_test": "api.embeddings",
     "fairness_report": "api.fairness",

@@ -5,45 +5,51 @@
 # %% auto #0
 __all__ = ['audit_cohort']
 
-# %% ../../nbs/api/audit.ipynb #8254f41b
+# %% ../../nbs/api/audit.ipynb #087bceb7
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from .audited import Frozen, concepts_of
-from .cases import baseline_predictions, cases_of, own_notes, subject_of, with_folds, with_known
+from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
 from .groups import Names, names_of, questions_of
+from .held_out import cases_for_sweep, hold_out
 from .mitigation import mitigate_audit
 from .naming import name_shortcut
 from .result import Audit, audited_groups
+from .running import check_model, run_model
+from .two_questions import with_second_question
 from ..core.device import describe_device, pick_device
 from ..core.errors import InputError, choose, listing
 from ..data.cohort import Cohort
 from ..data.resample import RESAMPLINGS, subsample
 from ..model.backbone import Backbone, BackboneSpec, describe_backbone
 from ..model.network import DEPTHS
-from ..model.own import OwnModel, scores_of
+from ..model.own import OwnModel
 from ..report.check import check_notes
 from ..report.provenance import AUTOMATIC, provenance
 from ..short.cases import Cases
-from ..short.evidence import gather_evidence
+from ..short.evidence import Evidence, gather_evidence
 from ..short.folds import folds_of
+from ..short.gaps import Questions
 from ..short.mitigate import check_mitigation
-from ..short.placed import place
 from ..short.sweep import Sweep, check_sweep, join_sweeps, patient_weights, sweep_folds
 from ..short.units import tuned_sweep
-from ..training.features import extract_features, own_features
+from ..training.features import extract_features
 from ..training.tune import Course
 
-# %% ../../nbs/api/audit.ipynb #ca2db36e
+# %% ../../nbs/api/audit.ipynb #b643f4a6
 def _check_options(cases: Cases, given: dict[str, Any]) -> None:
     def any_of(*names: str) -> bool:
         return any(given[name] is not None for name in names)
 
     tuned, micn, own, mitigate = given["depth"] != "head", given["model"] == "micn", given["own"], given["mitigate"]
-    two_classes = any_of("mitigate", "threshold", "margin", "adjust_for", "stratify_by") or given["resample"] != "none"
+    two_classes = any_of("mitigate", "threshold") or given["resample"] != "none"
+    two_classes |= not own and any_of("margin", "adjust_for", "stratify_by")
     conflicts = {
         "`epochs` or `scheduler` is for depth stage or full. At depth head all models train at once.": not tuned
         and any_of("epochs", "scheduler"),
@@ -51,6 +57,7 @@ def _check_options(cases: Cases, given: dict[str, Any]) -> None:
         and (mitigate or micn),
         "`mitigate` and the model micn train models of ours. Leave them out, or your own model.": own
         and (mitigate or micn),
+        "An ONNX model or a function cannot be tuned. Set `depth` to head.": tuned and own and not own.tunable,
         "`head` and `mitigate = concepts` are for a concept model. Set `model` to micn.": not micn
         and (given["head"] or mitigate == "concepts"),
         "`protect` keeps concepts from removal. Set `mitigate` to concepts, or leave it out.": given["protect"]
@@ -86,7 +93,42 @@ def _models_text(depth: str, trunk: str, head: str | None) -> str:
         f"small {f'concept models with the {head} head,' if head else 'models'} trained on {trunk}, which stays frozen"
     )
 
-# %% ../../nbs/api/audit.ipynb #6c846312
+# %% ../../nbs/api/audit.ipynb #b1ef893c
+def _audit_own(cohort: Cohort, cases: Cases, questions: Questions, given: dict[str, Any], started: float) -> Audit:
+    own, seed, frozen_only = given["own"], given["seed"], given["depth"] == "head"
+    where, size = pick_device("cpu" if given["scheduler"] else given["device"]), (given["n_scales"], given["n_seeds"])
+    cohort, cautions = hold_out(cohort, own)
+    cases, devices = replace(cases, split=cohort.table.split.to_numpy(str)), [describe_device(where)]
+    sweep_cases, why_not = cases_for_sweep(cases, given["cross_fit"], frozen_only, seed)
+    if sweep_cases:
+        check_sweep(sweep_cases, *size)
+    ran = run_model(own, cohort.table.image.tolist(), cohort.classes, where)
+
+    def sweep(features: Tensor, cases: Cases) -> Evidence:
+        if frozen_only:
+            trained = sweep_folds(features, cases, *size, seed, where)[0]
+        else:
+            trained, devices[:] = _tuned(cohort, cases, own, given)
+        subject = subject_of(cohort, _models_text(given["depth"], own.title, None))
+        subject = replace(subject, notes=(*check_notes(cohort), *ran.notes, *cautions), access="model")
+        return gather_evidence(trained, subject, given["min_auc"], seed)
+
+    def record() -> dict[str, Any]:
+        parameters = {"dataset": cohort.name, "task": cohort.task} | given | {"own": own.title, "backbone": None}
+        return provenance(parameters, cohort.fingerprint(), where, started) | {"device": "; ".join(devices)}
+
+    features = ran.features if ran.features.shape[1] else None
+    if ran.scores is not None:
+        check = check_model(own, ran, cohort, cases, questions, given["threshold"], seed, cautions)
+        second = partial(sweep, ran.features)
+        return with_second_question(check, features, second, record, given["cross_fit"], frozen_only)
+    if features is None or sweep_cases is None:
+        raise InputError(" ".join([ran.notes[0], *why_not]))
+    evidence, warning = sweep(features, sweep_cases), f"This verdict is NOT about your model. {ran.notes[0]}"
+    groups = audited_groups(cohort, evidence, questions)
+    return Audit(evidence, baseline_predictions(cohort, evidence), record(), subgroups=groups, cautions=[warning])
+
+# %% ../../nbs/api/audit.ipynb #6cf1fb14
 def audit_cohort(
     cohort: Cohort,
     attribute: str = "age",
@@ -124,43 +166,33 @@ def audit_cohort(
     for name, choices in {"depth": DEPTHS, "resample": RESAMPLINGS, "model": ["blackbox", "micn"]}.items():
         given[name] = choose(name, given[name], choices)
     given["mitigate"] = method = check_mitigation(mitigate, fairness_limit)
-    spec, frozen_only = own or describe_backbone(backbone, image_size, stage, cohort.crop), given["depth"] == "head"
     questions = questions_of(cohort.attributes, adjust_for, stratify_by, margin)
     cohort = with_known(cohort, attribute := choose("attribute", attribute, cohort.attributes))
     _check_options(cases := cases_of(cohort, attribute, attribute_kind, top_k), given)
     keep = subsample(resample, cases.attribute, cases.positive, cases.split, gap, seed)
     cohort = cohort.keep(keep, f"{(~keep).sum():,} images were left out to make the cohort {given['resample']}.")
+    if own:
+        return _audit_own(cohort, cases[keep], questions, given, started)
+    cohort.check_trainable()
+    spec = describe_backbone(backbone, image_size, stage, cohort.crop, cohort.scaling)
     check_sweep(cases := cases[keep], n_scales, n_seeds)
     concepts = concepts_of(cohort, head) if given["model"] == "micn" else None
     protected = [choose("concept to protect", name, concepts.parts) for name in names_of(protect) if concepts]
-    # Training patients cannot be tested if the user's model, or automatic concept labels, were fitted to them.
-    notes = [AUTOMATIC] if concepts and cohort.automatic_concepts else []
-    cases = with_folds(cases, cross_fit, cohort.dealt_split and frozen_only and not (own or notes), seed)
-
-    paths, placed, devices = cohort.table.image.tolist(), None, [describe_device(where)]
-    if isinstance(spec, OwnModel):
-        features, outputs = own_features(paths, spec.to(where))
-        scores, reading = scores_of(outputs, spec.output, cohort.classes)
-        placed = None if scores is None else place(scores, threshold, features, cases)
-        trunk, notes = spec.cpu().title, [reading, *own_notes(cohort, placed)]
-    else:
-        trunk = f"a {spec.name} at {spec.image_size} px"
-        if frozen_only:
-            features = extract_features(paths, network := Backbone(spec).to(where))
-            frozen = Frozen(cohort, network, features, concepts, seed)
-    if frozen_only:
+    # Training patients cannot be tested if automatic concept labels were fitted to them.
+    notes, devices = [AUTOMATIC] if concepts and cohort.automatic_concepts else [], [describe_device(where)]
+    cases = with_folds(cases, cross_fit, cohort.dealt_split and given["depth"] == "head" and not notes, seed)
+    if given["depth"] == "head":
+        features = extract_features(cohort.table.image.tolist(), network := Backbone(spec).to(where))
+        frozen = Frozen(cohort, network, features, concepts, seed)
         sweep, folds = sweep_folds(features, cases, n_scales, n_seeds, seed, where, concepts=concepts)
     else:
         sweep, devices = _tuned(cohort, cases, spec, given)
-
-    subject = subject_of(cohort, _models_text(given["depth"], trunk, concepts.head if concepts else None))
-    subject = replace(subject, notes=(*check_notes(cohort), *notes), access="model" if own else "images")
-    evidence = replace(gather_evidence(sweep, subject, min_auc, seed), own=placed)
+    models = _models_text(given["depth"], f"a {spec.name} at {spec.image_size} px", concepts.head if concepts else None)
+    subject = replace(subject_of(cohort, models), notes=(*check_notes(cohort), *notes))
+    evidence = gather_evidence(sweep, subject, min_auc, seed)
     naming = name_shortcut(frozen, folds, evidence) if concepts else None
     mended = mitigate_audit(frozen, evidence, naming, method, fairness_limit, protected, n_seeds) if method else None
-    parameters = (
-        {"dataset": cohort.name, "task": cohort.task} | given | ({"own": trunk, "backbone": None} if own else {})
-    )
+    parameters = {"dataset": cohort.name, "task": cohort.task} | given
     record = provenance(parameters, cohort.fingerprint(), where, started) | {"device": "; ".join(devices)}
     groups = audited_groups(cohort, evidence, questions)
     return Audit(evidence, baseline_predictions(cohort, evidence), record, mended, naming, groups)

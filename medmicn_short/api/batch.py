@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['corrected', 'Index', 'audit_many']
 
-# %% ../../nbs/api/batch.ipynb #c0b08eee
+# %% ../../nbs/api/batch.ipynb #d51883b8
 import itertools
 import json
 import re
@@ -16,16 +16,19 @@ from typing import Any
 
 import pandas as pd
 import papermill
+from pydantic import TypeAdapter
 from scipy.stats import false_discovery_control
 from tqdm import tqdm
 
 from .notebooks import report_notebook
 from ..core.files import plain
+from ..core.results import private_folder
+from ..data.datasets import DATA_SETS
 from ..report.page import Report, Section
 from ..report.provenance import FORMAT_VERSION, RESEARCH_USE
 from ..short.baseline import ALPHA
 
-# %% ../../nbs/api/batch.ipynb #02562d19
+# %% ../../nbs/api/batch.ipynb #bd94aa6a
 _COLUMNS = [
     "dataset",
     "task",
@@ -33,6 +36,7 @@ _COLUMNS = [
     "synthetic",
     "verdict",
     "p_value",
+    "lean",
     "rho",
     "unfair",
     "p_unfair",
@@ -91,15 +95,18 @@ class Index(Report):
             )
         ]
 
-# %% ../../nbs/api/batch.ipynb #c1bb9f04
-def _audit(folder: Path, parameters: Mapping[str, Any]) -> dict[str, Any]:
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "summary.json").unlink(missing_ok=True)
+# %% ../../nbs/api/batch.ipynb #dc673900
+def _audit(folder: Path, parameters: Mapping[str, Any], shareable: bool) -> dict[str, Any]:
+    notebook = (private_folder(folder) if shareable else folder) / "out.ipynb"  # it holds the parameters
+    notebook.parent.mkdir(parents=True, exist_ok=True)
     given = {**parameters, "out_dir": str(folder)}
     try:
-        papermill.execute_notebook(report_notebook("short_sweep"), folder / "out.ipynb", given, progress_bar=False)
+        papermill.execute_notebook(report_notebook("short_sweep"), notebook, given, progress_bar=False)
     except (papermill.PapermillExecutionError, RuntimeError) as error:  # the second: its kernel died
-        return {"verdict": "failed", "error": str(getattr(error, "evalue", error))}
+        return {
+            "verdict": "failed",
+            "error": "See its out.ipynb." if shareable else str(getattr(error, "evalue", error)),
+        }
     summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
     return summary | {"synthetic": summary["cohort"]["synthetic"]}
 
@@ -114,9 +121,12 @@ def audit_many(
     """Run `short_sweep` for each combination. `datasets` maps a title to the parameters that name its data."""
     root, runs = Path(out_dir).expanduser(), []
     plan = list(dict.fromkeys(itertools.product(datasets, tasks, attributes)))
+    shareable = TypeAdapter(bool).validate_python(parameters.get("shareable", False))
+    Index(corrected(runs)).save(root, shareable)  # an earlier batch's index must not stand beside these audits
     for number, (title, task, attribute) in enumerate(tqdm(plan, "Audits"), 1):
-        name = re.sub(r"[^\w-]+", "_", f"{number:02}-{Path(title).stem}-{task or 'default'}-{attribute}")[:100]
-        result = _audit(root / name, {**parameters, **datasets[title], "task": task, "attribute": attribute})
-        runs.append(result | {"dataset": title, "task": task or "(default)", "attribute": attribute, "folder": name})
-        Index(corrected(runs)).save(root)
+        shown = f"data {list(datasets).index(title) + 1}" if shareable and title not in DATA_SETS else title
+        name = re.sub(r"[^\w-]+", "_", f"{number:02}-{Path(shown).stem}-{task or 'default'}-{attribute}")[:100]
+        result = _audit(root / name, {**parameters, **datasets[title], "task": task, "attribute": attribute}, shareable)
+        runs.append(result | {"dataset": shown, "task": task or "(default)", "attribute": attribute, "folder": name})
+        Index(corrected(runs)).save(root, shareable)
     return Index(corrected(runs))

@@ -5,70 +5,30 @@
 # %% auto #0
 __all__ = ['shortcut_test']
 
-# %% ../../nbs/api/embeddings.ipynb #fc147357
+# %% ../../nbs/api/embeddings.ipynb #0c121d3d
 import time
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-import pandas as pd
 import torch
-from torch import Tensor
 
-from .cases import baseline_predictions, cases_of, own_notes, subject_of, with_folds, with_known
+from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
+from .check import check_scores
 from .groups import questions_of
+from .held_out import hold_out
 from .result import Audit, audited_groups
+from .two_questions import with_second_question
 from ..core.device import pick_device
-from ..core.errors import InputError, listing
+from ..core.errors import InputError
 from ..core.files import digest
-from ..data.cohort import Cohort, Roles, cohort_from_cells
-from ..data.table import array_cells
-from ..data.values import parse_scores
+from ..data.arrays import array_cohort, as_features, as_scores, name_of
+from ..data.table import same_index
 from ..report.provenance import provenance
-from ..short.evidence import gather_evidence
-from ..short.placed import place
+from ..short.cases import Cases
+from ..short.evidence import Evidence, gather_evidence
 from ..short.sweep import run_sweep
 
-# %% ../../nbs/api/embeddings.ipynb #53d31a35
-def _as_features(features: Any) -> Tensor:
-    try:
-        x = (
-            features.detach().cpu().float()
-            if isinstance(features, Tensor)
-            else torch.from_numpy(np.array(features, "float32"))
-        )
-    except (TypeError, ValueError) as error:
-        raise InputError(f"The features must be numbers ({error}).") from None
-    if x.ndim != 2 or 0 in x.shape:
-        raise InputError(f"The features must have the shape (images, dimensions), not {tuple(x.shape)}.")
-    if len(bad := (~x.isfinite().all(1)).nonzero()[:, 0].tolist()):
-        raise InputError(f"Row {listing(bad)} of the features holds NaN or infinity. Mend or remove these rows.")
-    return x
-
-# %% ../../nbs/api/embeddings.ipynb #1f6555cf
-def _as_cohort(
-    count: int,
-    columns: dict[str, Any],
-    attribute_name: str | None,
-    positive: str | None,
-    uncertain: str | None,
-    seed: int,
-) -> Cohort:
-    cells = pd.DataFrame({"image": map(str, range(count))}, dtype=object)
-    names = {"patient": "patient", "split": "split"}
-    names["attribute"] = attribute_name or str(getattr(columns["attribute"], "name", None) or "attribute")
-    names["label"] = str(getattr(columns["label"], "name", None) or "label")
-    for role, values in columns.items():
-        if values is None:
-            del names[role]
-            continue
-        if names[role] in cells:
-            raise InputError(f"Two arguments are both named '{names[role]}'. Rename one, or pass plain arrays.")
-        cells[names[role]] = array_cells(values, role, count)
-    roles = Roles("image", names["label"], names.get("patient"), names.get("split"), [names["attribute"]])
-    return cohort_from_cells("embeddings", cells, cells.image, roles, seed=seed, positive=positive, uncertain=uncertain)
-
-
+# %% ../../nbs/api/embeddings.ipynb #d1359b7c
 def shortcut_test(
     features: Any,
     label: Any,
@@ -90,30 +50,44 @@ def shortcut_test(
     threshold: float | None = None,
     margin: float | None = None,
     device: str | None = None,
+    blank: str | None = None,
 ) -> Audit:
     """Test whether models trained on `features` (n, d) use `attribute` as a shortcut to `label`.
 
-    `scores` are those of the model that the features are from, to be shown among the sweep's.
+    With `scores`, the verdict is about the model that gave them, and the sweep's is under `sweep`.
     """
-    started, where, x = time.perf_counter(), pick_device(device), _as_features(features)
+    started, where, x = time.perf_counter(), pick_device(device), torch.tensor(as_features(features))
     columns = {"label": label, "attribute": attribute, "patient": patient, "split": split}
-    cohort, given = _as_cohort(len(x), columns, attribute_name, positive, uncertain, seed), scores is not None
-    if len(cohort.classes) > 2 and (given or margin is not None):
-        raise InputError("`scores` and `margin` need two classes. Take one class against the rest.")
-    if threshold is not None and not given:
+    same_index(columns | {"features": features, "scores": scores})
+    name, reading = attribute_name or name_of(attribute, "attribute"), {"positive": positive, "uncertain": uncertain}
+    cohort = array_cohort(
+        "embeddings", len(x), label, [(name, attribute)], patient, split, seed=seed, blank=blank, **reading
+    )
+    if len(cohort.classes) > 2 and (threshold is not None or (margin is not None and scores is None)):
+        raise InputError("`threshold` and `margin` need two classes. Take one class against the rest.")
+    if threshold is not None and scores is None:
         raise InputError("`threshold` is for your model's `scores`. Give them too, or leave it out.")
-    scores = parse_scores(array_cells(scores, "scores", len(x))).to_numpy() if given else None
-    cohort, questions = with_known(cohort, name := cohort.attributes[0]), questions_of([], None, None, margin)
-    rows = cohort.table.image.astype(int).tolist()
+    given = None if scores is None else as_scores(scores, cohort.classes, len(x))
+    cohort, questions = with_known(cohort, name), questions_of([], None, None, margin)
+    cohort, cautions = (cohort, []) if given is None else hold_out(cohort)
+    rows, cases = cohort.table.image.astype(int).tolist(), cases_of(cohort, name, attribute_kind, top_k)
     x = x if len(cohort) == len(x) else x[rows]
-    cases = with_folds(cases_of(cohort, name, attribute_kind, top_k), cross_fit, cohort.dealt_split and not given, seed)
-    sweep = run_sweep(x, cases, n_scales, n_seeds, seed, where)
-    placed = place(scores[rows], threshold, x, cases) if given else None
-    subject = subject_of(cohort, "small models trained on the embeddings given, which stay frozen")
-    subject = replace(subject, access="embeddings", notes=(*cohort.notes, *own_notes(cohort, placed)))
-    evidence = replace(gather_evidence(sweep, subject, min_auc, seed), own=placed)
-    settings = {"top_k": top_k, "n_scales": n_scales, "n_seeds": n_seeds, "min_auc": min_auc, "seed": seed}
-    settings |= {"cross_fit": cross_fit, "threshold": threshold, "margin": margin}
-    record = provenance(settings, digest(x.numpy(), cohort.table.to_csv()), where, started)
+
+    def sweep(cases: Cases) -> Evidence:
+        subject = subject_of(cohort, "small models trained on the embeddings given, which stay frozen")
+        trained = run_sweep(x, cases, n_scales, n_seeds, seed, where)
+        return gather_evidence(trained, replace(subject, access="embeddings"), min_auc, seed)
+
+    def record() -> dict[str, Any]:
+        settings = {"top_k": top_k, "n_scales": n_scales, "n_seeds": n_seeds, "min_auc": min_auc, "seed": seed}
+        settings |= {"cross_fit": cross_fit, "threshold": threshold, "margin": margin}
+        return provenance(settings, digest(x.numpy(), cohort.table.to_csv()), where, started)
+
+    if given is not None:
+        asked: dict[str, Any] = {"access": "embeddings", "threshold": threshold, "seed": seed, "cautions": cautions}
+        check = check_scores(cohort, cases, given[rows], x.numpy(), questions, **asked)
+        return with_second_question(check, x, sweep, record, cross_fit)
+    cohort.check_trainable()
+    evidence = sweep(with_folds(cases, cross_fit, cohort.dealt_split, seed))
     groups = audited_groups(cohort, evidence, questions)
-    return Audit(evidence, baseline_predictions(cohort, evidence), record, subgroups=groups)
+    return Audit(evidence, baseline_predictions(cohort, evidence), record(), subgroups=groups)

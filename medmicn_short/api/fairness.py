@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['MAX_ATTRIBUTES', 'Fairness', 'fairness_of', 'fairness_report', 'read_scores']
 
-# %% ../../nbs/api/fairness.ipynb #60aa4ccb
+# %% ../../nbs/api/fairness.ipynb #180e6b33
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,18 @@ import numpy as np
 import pandas as pd
 import torch
 
+from .cases import cases_of, with_known
+from .check import check_scores
 from .groups import Names, Subgroups, questions_of, subgroups_of
-from ..core.errors import InputError, fold, listing
+from ..audit.check import ModelCheck
+from ..core.errors import InputError, listing
 from ..core.files import digest, plain
 from ..data.attribute import make_attribute
-from ..data.cohort import Cohort, Roles, class_titles, cohort_from_cells, patient_column
-from ..data.table import array_cells, find_column, read_table
-from ..data.values import parse_scores
+from ..data.cohort import Cohort, Roles, class_titles
+from ..data.scores import read_score_table, scored_cohort
+from ..data.table import array_cells, same_index
+from ..report.lean import lean_answer, lean_summary
+from ..report.own_model import SCORES_ALONE
 from ..report.page import Report, Section
 from medmicn_short.report.provenance import (
     ACCESS,
@@ -36,7 +41,7 @@ from medmicn_short.report.provenance import (
 from ..report.subgroups import finding_text, subgroup_plot, subgroup_section
 from ..short.gaps import Questions
 
-# %% ../../nbs/api/fairness.ipynb #d09f8276
+# %% ../../nbs/api/fairness.ipynb #89796033
 @dataclass(frozen=True, eq=False, repr=False)
 class Fairness(Report):
     """How a model's errors fall on groups of patients."""
@@ -45,6 +50,7 @@ class Fairness(Report):
     subgroups: Subgroups
     threshold: float
     provenance: dict[str, Any]
+    checks: dict[str, ModelCheck] = field(default_factory=dict)  # each attribute's test for a lean
 
     @property
     def groups(self) -> pd.DataFrame:
@@ -54,7 +60,8 @@ class Fairness(Report):
     @cached_property
     def summary(self) -> dict[str, Any]:
         """Each attribute's findings, by its name."""
-        return plain(self.subgroups.findings)
+        leans = {name: lean_summary(one.test, self.subgroups.questions.margin) for name, one in self.checks.items()}
+        return plain({name: found | {"shortcut": leans.get(name)} for name, found in self.subgroups.findings.items()})
 
     @property
     def stored(self) -> dict[str, Any]:
@@ -92,13 +99,33 @@ class Fairness(Report):
             Section(
                 self._headline(), [[finding_text(*item, by) for item in findings.items()], basis, ACCESS["scores"]]
             ),
+            _lean_section(self),
             subgroup_section(self.groups, self.subgroups.whose),
             Section("Each attribute", [subgroup_plot(self.groups, name, n) for n, name in enumerate(findings, 1)]),
             Section("Notes and limits", [[*cohort.notes, *limits]]),
             provenance_section(self.provenance),
         ]
 
-# %% ../../nbs/api/fairness.ipynb #73a2e2fc
+# %% ../../nbs/api/fairness.ipynb #957d54b0
+def _lean_section(report: Fairness) -> Section:
+    disease, margin = class_titles(report.cohort.task, report.cohort.classes)[1], report.subgroups.questions.margin
+    answers = [
+        f"{name}: {lean_answer(check.test, check.cases.attribute, disease, margin)}"
+        for name, check in report.checks.items()
+    ]
+    more = "To learn whether the model can see the attribute, and to correct it, audit the model or its features."
+    return Section("Does the model lean on any of them?", [answers, f"{SCORES_ALONE} {more}"])
+
+
+def _checks(cohort: Cohort, scores: np.ndarray, threshold: float, questions: Questions) -> dict[str, ModelCheck]:
+    cohort, checks = replace(cohort, table=cohort.table.assign(split="test")), {}
+    for name in cohort.attributes:
+        part, known = with_known(cohort, name), scores[cohort.table[name].notna()]
+        data = cases_of(part, name, None), np.c_[1 - known, known], None, questions
+        checks[name] = check_scores(part, *data, access="scores", threshold=threshold).result
+    return checks
+
+# %% ../../nbs/api/fairness.ipynb #04f0a35a
 MAX_ATTRIBUTES = 20
 
 
@@ -127,17 +154,10 @@ def fairness_of(cohort: Cohort, scores: np.ndarray, threshold: float, questions:
         )
     key = digest(scores, cohort.table.to_csv())
     record = provenance({"threshold": threshold, **vars(questions)}, key, torch.device("cpu"), started)
-    return Fairness(replace(cohort, notes=(*cohort.notes, *notes)), found, threshold, record)
+    checks = _checks(cohort, scores, threshold, questions)
+    return Fairness(replace(cohort, notes=(*cohort.notes, *notes)), found, threshold, record, checks)
 
-# %% ../../nbs/api/fairness.ipynb #29f0f728
-def _scored_cohort(
-    name: str, cells: pd.DataFrame, score: str, roles: Roles, **reading: Any
-) -> tuple[Cohort, np.ndarray]:
-    rows = pd.Series(cells.index.astype(str), cells.index)
-    cohort = cohort_from_cells(name, cells.assign(**{roles.image: rows}), rows, roles, **reading)
-    return cohort, parse_scores(cells[score][cohort.table.image.astype(int)]).to_numpy()
-
-
+# %% ../../nbs/api/fairness.ipynb #dfbc4f19
 def fairness_report(
     scores: Any,
     label: Any,
@@ -150,8 +170,11 @@ def fairness_report(
     margin: float | None = None,
     positive: str | None = None,
     uncertain: str | None = None,
+    blank: str | None = None,
 ) -> Fairness:
-    """How the errors of `scores >= threshold` fall on the groups in `attributes`, a DataFrame. Rows go by position."""
+    """How the errors of `scores >= threshold` fall on the groups in `attributes`, a DataFrame."""
+    same_index({"scores": scores, "label": label, "attributes": attributes, "patient": patient})
+    same_index(attributes if isinstance(attributes, dict) else {})
     table, count = pd.DataFrame(attributes).rename(columns=str), len(scores)
     if table.columns.has_duplicates:
         raise InputError("Two columns of `attributes` have one name. Rename one.")
@@ -162,22 +185,12 @@ def fairness_report(
         {name: array_cells(values, name, count) for name, values in (given | dict(table.items())).items()}
     )
     roles = Roles("the row", "label", None if patient is None else "patient", None, list(table))
-    scored = _scored_cohort("scores", cells, "the scores", roles, positive=positive, uncertain=uncertain)
+    scored = scored_cohort("scores", cells, "the scores", roles, positive=positive, uncertain=uncertain, blank=blank)
     return fairness_of(*scored, threshold, questions_of(list(table), adjust_for, stratify_by, margin))
 
-# %% ../../nbs/api/fairness.ipynb #0fd1e12b
+# %% ../../nbs/api/fairness.ipynb #3449df49
 def read_scores(
     table: str | Path, score: str, label: str, attributes: Sequence[str], **reading: Any
 ) -> tuple[Cohort, np.ndarray]:
-    """The cohort and the scores of a table. `reading` holds `positive` and `uncertain`."""
-    cells, notes = read_table(table, [score, label, *attributes]), []
-    try:
-        if split := find_column(cells, "split"):
-            test = cells[split].map(fold).isin(["test", "testing"])
-            if not test.any():
-                raise InputError("no row has the split `test`. Mark the held-out rows, or remove that column.")
-            cells, notes = cells[test], [f"{(~test).sum():,} rows outside the test split were left out."]
-        roles = Roles("the row", label, patient_column(cells), None, attributes)
-        return _scored_cohort(Path(table).name, cells, score, roles, notes=notes, **reading)
-    except InputError as error:
-        raise InputError(f"{table}: {error}") from None
+    """The cohort and the scores of a table. `reading` holds the keywords of `read_score_table`."""
+    return read_score_table(table, score, label, attributes, **reading)

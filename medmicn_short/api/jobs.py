@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ShortSweep', 'TrainMicn', 'LabelConcepts', 'FairnessReport']
 
-# %% ../../nbs/api/jobs.ipynb #f183294d
+# %% ../../nbs/api/jobs.ipynb #89381608
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -28,10 +28,11 @@ from ..concepts.examples import draw_examples
 from ..concepts.generate import generate_concepts
 from ..concepts.sets import ConceptSet, shipped_set_for
 from ..core.errors import InputError, choose, fold
+from ..core.results import safekeeping
 from ..data.cohort import Cohort, class_titles
 from ..data.external import with_test_table
 
-# %% ../../nbs/api/jobs.ipynb #3276e1c3
+# %% ../../nbs/api/jobs.ipynb #17a55328
 def _distinct(*names: str | None) -> list[str]:
     return list({fold(name): name for name in names if name}.values())
 
@@ -68,26 +69,31 @@ class ShortSweep(Parameters):
     mean: list[float] | None = None
     std: list[float] | None = None
     output: int | None = None
+    activation: str | None = None
+    output_names: list[str] | None = None
     threshold: float | None = None
     out_dir: str = "results/short_sweep"
 
     def run(self) -> Audit:
         """Audit, and save to `out_dir`."""
-        own = self.model_dump(include={"layer", "mean", "std", "output"}, exclude_none=True)
+        own = self.model_dump(
+            include={"layer", "mean", "std", "output", "activation", "output_names"}, exclude_none=True
+        )
         if own and not self.checkpoint:
             raise InputError(f"`{min(own)}` describes your own model. Give its `checkpoint` too.")
         wanted = _distinct(self.attribute, *self.adjust_for or [], self.stratify_by)
         started, cohort, options = time.perf_counter(), cohort_for(self, wanted), self.arguments_of(audit_cohort)
         if self.test_table:
             attributes = [choose("attribute", name, cohort.attributes) for name in wanted]
-            cohort = with_test_table(cohort, self.test_table, attributes, self.uncertain)
+            reading = self.model_dump(include={"image", "patient", "mask", "where", "blank"}, exclude_none=True)
+            cohort = with_test_table(cohort, self.test_table, attributes, self.uncertain, **reading)
         if not self.checkpoint:
             return self.deliver(audit_cohort(cohort, **options), started)
         saved = Path(self.checkpoint).expanduser()
         model, weights = (saved, None) if saved.is_dir() else (self.backbone, saved)
         return self.deliver(audit_model(model, cohort, weights=weights, **own, **options), started)
 
-# %% ../../nbs/api/jobs.ipynb #ed41c7d0
+# %% ../../nbs/api/jobs.ipynb #3de9c534
 class TrainMicn(Parameters):
     """The parameters of `train_micn.ipynb`."""
 
@@ -109,10 +115,11 @@ class TrainMicn(Parameters):
         """Train, evaluate, and save to `out_dir`."""
         started, cohort = time.perf_counter(), cohort_for(self, self.attributes or [])
         model = train_classifier(cohort, **self.arguments_of(train_classifier))
-        model.save(Path(self.out_dir) / "model")
-        return self.deliver(evaluate_classifier(model, cohort), started)
+        with safekeeping(self.out_dir, self.shareable) as place:
+            model.save(place / "model")
+            return self.deliver(evaluate_classifier(model, cohort), started)
 
-# %% ../../nbs/api/jobs.ipynb #8825b99f
+# %% ../../nbs/api/jobs.ipynb #18ac8968
 class LabelConcepts(Parameters):
     """The parameters of `label_concepts.ipynb`."""
 
@@ -138,9 +145,7 @@ class LabelConcepts(Parameters):
             for label, title in zip(cohort.classes, titles, strict=True)
         }
         modality = self.modality or (shipped.modality if shipped else "medical image")
-        concepts = generate_concepts(titles, llm, self.llm_url, modality, pictures)
-        concepts.save(Path(self.out_dir) / "concept_set.json")
-        return concepts
+        return generate_concepts(titles, llm, self.llm_url, modality, pictures, scaling=cohort.scaling)
 
     def run(self) -> Labelling:
         """Choose the concepts, label the images, and save to `out_dir`."""
@@ -150,13 +155,15 @@ class LabelConcepts(Parameters):
         if not self.llm and (self.llm_url or self.llm_images or self.modality):
             raise InputError("`llm_url`, `llm_images` and `modality` are for a language model. Name it as `llm`.")
         started, cohort, arguments = time.perf_counter(), cohort_for(self), self.arguments_of(label_concepts)
-        if self.llm:
-            arguments["concept_set"] = self._generated(self.llm, cohort)
-        if self.n_examples:
-            arguments["examples"] = draw_examples(cohort, self.n_examples, self.seed)
-        return self.deliver(label_concepts(cohort, **arguments), started)
+        with safekeeping(self.out_dir, self.shareable) as place:
+            if generated := self._generated(self.llm, cohort) if self.llm else None:
+                generated.save(place / "concept_set.json")
+                arguments["concept_set"] = generated
+            if self.n_examples:
+                arguments["examples"] = draw_examples(cohort, self.n_examples, self.seed)
+            return self.deliver(replace(label_concepts(cohort, **arguments), generated=generated), started)
 
-# %% ../../nbs/api/jobs.ipynb #2170b462
+# %% ../../nbs/api/jobs.ipynb #6dae5e55
 class FairnessReport(Parameters):
     """The parameters of `fairness_report.ipynb`."""
 
@@ -172,7 +179,7 @@ class FairnessReport(Parameters):
         if self.table and not self.dataset:
             if not self.attributes:
                 raise InputError("Name the table's attribute columns as `attributes`, such as age,sex.")
-            reading = {"positive": self.positive, "uncertain": self.uncertain}
+            reading = self.model_dump(include={"image", "patient", "where", "positive", "uncertain", "blank"})
             return read_scores(self.table, self.score, self.task or "label", wanted, **reading)
         cohort = cohort_for(self, wanted)
         names = (

@@ -30,7 +30,7 @@ from ..model.hugging_face import hugging_face_model, is_hugging_face
 from ..model.own import OwnModel
 from ..model.preparation import Preparation
 
-# %% ../../nbs/api/own.ipynb #4488bcbf
+# %% ../../nbs/api/own.ipynb #1a4bd754
 Model: TypeAlias = nn.Module | Classifier | str | Path | Callable[[Any], Any]
 
 
@@ -44,6 +44,7 @@ def _ours(model: Classifier, classes: Sequence[str], layer: str | None) -> OwnMo
     title, output = f"your model of {model.origin.dataset}", model.classes.index(classes[-1])
     own = OwnModel(model.network, layer or "neck", partial(_windows, model.network.backbone), title, output)
     own.activation, own.output_names, own.seen = "softmax", model.classes, model.origin.patients
+    own.trained_on = model.origin.dataset
     return own
 
 

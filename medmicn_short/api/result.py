@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Audit', 'audited_groups']
 
-# %% ../../nbs/api/result.ipynb #4b530f7f
+# %% ../../nbs/api/result.ipynb #305648c1
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
+from .check import ScoreAudit, sections_around
 from .groups import Subgroups, subgroups_of
 from .mitigation import Mitigation
 from .naming import Naming
@@ -22,86 +24,125 @@ from ..core.files import plain
 from ..data.cohort import Cohort
 from ..report.audit_classes import class_table
 from ..report.audit_figures import figure_sections
-from ..report.audit_summary import audit_summary
-from ..report.audit_text import answer_section, data_section, limits_section, statistics_section
+from ..report.audit_summary import SWEEP_KEYS, audit_summary
+from medmicn_short.report.audit_text import (
+    SECOND_QUESTION,
+    answer_section,
+    data_section,
+    limits_section,
+    second_question_section,
+    statistics_section,
+)
 from ..report.carriers import carriers_answer, carriers_summary
 from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary
 from ..report.page import Report, Section
 from ..report.provenance import provenance_section
 from ..short.evidence import Evidence
+from ..short.fairness import unfairness
 from ..short.gaps import Questions
 
-# %% ../../nbs/api/result.ipynb #33490087
+# %% ../../nbs/api/result.ipynb #371c035f
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Report):
-    """The result of a shortcut test."""
+    """The result of a shortcut test: of a sweep, of the user's model, or of both."""
 
-    evidence: Evidence
-    predictions: pd.DataFrame  # the baseline's: image, patient, split, label, predicted, score
+    evidence: Evidence | None  # the sweep's; None if there was nothing to train it on
+    predictions: pd.DataFrame  # of the user's model or else the baseline: image, patient, split, label, predicted, …
     provenance: dict[str, Any]
     mitigation: Mitigation | None = None
     naming: Naming | None = None
     subgroups: Subgroups | None = None
+    check: ScoreAudit | None = None  # the audit of the user's model, whose verdict is then this one's
+    cautions: Sequence[str] = ()  # for the first screen, or why there is no sweep
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
         mitigation = self.mitigation and mitigation_summary(self.mitigation.remedy, self.mitigation.comparison)
         named = carriers_summary(self.naming.carriers) if self.naming else {"carriers": None, "contributions": None}
+        found = audit_summary(self.evidence) if self.evidence else dict.fromkeys(SWEEP_KEYS)
         return (
-            audit_summary(self.evidence)
+            (_beside_sweep(self.check, found) if self.check else found)
             | plain({**named, "mitigation": mitigation, "fairness": self.subgroups and self.subgroups.findings})
             | {"provenance": self.provenance}
         )
 
     @property
     def models(self) -> pd.DataFrame:
-        """A row per model, as in `models.csv`."""
-        return self.evidence.measures.models
+        """A row per model of the sweep, as in `models.csv`."""
+        columns = ["scale", "seed", "auc", "encoding_error", "unfairness", "kept", "val_auc"]
+        return self.evidence.measures.models if self.evidence else pd.DataFrame(columns=columns)
 
     @cached_property
     def sections(self) -> list[Section]:
-        """The report: answer, figures, carriers, remedy, statistics, data, limits, provenance."""
-        evidence, naming, done = self.evidence, self.naming, self.mitigation
-        through = [carriers_answer(naming.carriers, evidence.cases.attribute.name)] if naming else []
-        return [
-            answer_section(evidence, through),
-            *figure_sections(evidence),
-            *([self.subgroups.section()] if self.subgroups else []),
-            *(naming.sections(evidence) if naming else []),
-            *([mitigation_section(evidence, done.remedy, done.comparison)] if done else []),
-            *([alternatives_section(done.alternatives)] if done and done.alternatives is not None else []),
-            *(section(evidence) for section in (statistics_section, data_section, limits_section)),
-            provenance_section(self.provenance),
-        ]
+        """The report, with its answer first."""
+        return _own_sections(self, self.check) if self.check else _sweep_sections(self)
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         tables: dict[str, pd.DataFrame | None] = {"models": self.models, "predictions": self.predictions}
         tables["groups"] = self.subgroups and self.subgroups.table
-        if self.evidence.cases.classes:
+        if self.evidence and self.evidence.cases.classes:
             tables["classes"] = class_table(self.evidence)
         if naming := self.naming:
             tables |= {"carriers": naming.carriers.parts, "rules": naming.rules, "changed": naming.changed}
         if self.mitigation:
             tables |= {"mitigation": self.mitigation.comparison, "remedies": self.mitigation.alternatives}
+        tables |= self.check.tables if self.check else {}
         return {name: table for name, table in tables.items() if table is not None}
 
-    def save(self, folder: str | Path) -> None:
+    def save_extras(self, folder: Path) -> None:
         if self.mitigation:
-            self.mitigation.model.save(Path(folder) / "model")
+            self.mitigation.model.save(folder / "model")
         if self.naming:
-            self.naming.model.save(Path(folder) / "baseline_model")
-        super().save(folder)
+            self.naming.model.save(folder / "baseline_model")
+        if self.check:
+            self.check.save_extras(folder)
 
-# %% ../../nbs/api/result.ipynb #2313c362
+# %% ../../nbs/api/result.ipynb #ff5b3913
+def _sweep_sections(audit: Audit) -> list[Section]:
+    evidence, naming, done = audit.evidence, audit.naming, audit.mitigation
+    assert evidence
+    through = [carriers_answer(naming.carriers, evidence.cases.attribute.name)] if naming else []
+    return [
+        answer_section(evidence, [*through, *audit.cautions]),
+        *figure_sections(evidence),
+        *([audit.subgroups.section()] if audit.subgroups else []),
+        *(naming.sections(evidence) if naming else []),
+        *([mitigation_section(evidence, done.remedy, done.comparison)] if done else []),
+        *([alternatives_section(done.alternatives)] if done and done.alternatives is not None else []),
+        *(section(evidence) for section in (statistics_section, data_section, limits_section)),
+        provenance_section(audit.provenance),
+    ]
+
+# %% ../../nbs/api/result.ipynb #3e09f8c4
+def _own_sections(audit: Audit, check: ScoreAudit) -> list[Section]:
+    opening = second_question_section(audit.evidence) if audit.evidence else Section(SECOND_QUESTION, [])
+    sweep = [Section(opening.title, [*opening.blocks, *audit.cautions])]
+    if audit.evidence:
+        sweep += [*figure_sections(audit.evidence), statistics_section(audit.evidence)]
+        sweep[1:] = [Section(f"The sweep. {section.title}", section.blocks) for section in sweep[1:]]
+    return sections_around(check, sweep, audit.provenance)
+
+
+def _beside_sweep(check: ScoreAudit, sweep: dict[str, Any]) -> dict[str, Any]:
+    own, cases = check.summary, check.result.cases
+    test, calls = cases.part("test"), check.result.errors.calls[cases.split == "test"]
+    gap = unfairness(calls[None], test.label, test.attribute, np.ones((1, len(calls)))).item() if own["auc"] else None
+    measures = {key: own[key] for key in ("threshold", "auc", "p_unfair")} | {"unfairness": gap}
+    measures["encoding_error"] = (sweep.get("own_model") or {}).get("encoding_error")
+    moved = sweep["verdict"] and {
+        key: sweep[key] for key in ("verdict", "reasons", "p_value", "unfair", "p_unfair", "rates")
+    }
+    if moved:
+        moved |= {key: sweep["cohort"][key] for key in ("test_patients", "cross_fitted")}
+    return sweep | own | plain({"own_model": measures, "sweep": moved})
+
+# %% ../../nbs/api/result.ipynb #a9e69614
 def audited_groups(cohort: Cohort, evidence: Evidence, questions: Questions) -> Subgroups:
     """The subgroups of an audit's test patients."""
     cases, scores = evidence.cases, evidence.baseline.scores
     asked = questions, {cases.attribute.name: cases.attribute.kind}
-    if own := evidence.own:
-        said = np.stack([1 - own.scores, own.scores]), 1 * (own.scores >= own.threshold)
-        return subgroups_of(cohort, own.tested, *said, "Your model on the test patients", *asked)
     said = (
         (softmax(scores, 0), scores.argmax(0))
         if cases.classes

@@ -117,12 +117,13 @@ def as_outputs(result: Any, count: int) -> Tensor:
         )
     return outputs.reshape(count, -1)
 
-# %% ../../nbs/model/own.ipynb #90451d27
+# %% ../../nbs/model/own.ipynb #fef3ccc7
 class OwnModel(nn.Module):
     """Inputs, as `read` makes them of files, to features (n, d) and outputs (n, k)."""
 
     tunable = True
     seen: Any = None  # for a saved model of ours, the record of its training patients
+    trained_on: str | None = None  # and the name of its cohort
     notes: tuple[str, ...] = ()  # what was assumed or left out when it was loaded
     behaviour = ""  # a digest of what it made of a whole cohort, where its code cannot be hashed
 
