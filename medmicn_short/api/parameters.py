@@ -41,7 +41,7 @@ def _given(namespace: Mapping[str, Any], fields: Collection[str]) -> dict[str, A
             raise InputError(f"Unknown parameter '{name}'. Write it as '{choose('parameter', name, fields)}'.")
     return {name: value for name, value in given.items() if value not in (None, "")}
 
-# %% ../../nbs/api/parameters.ipynb #bce4003d
+# %% ../../nbs/api/parameters.ipynb #fe4f69c5
 AnyReport = TypeVar("AnyReport", bound=Report)
 
 
@@ -84,6 +84,7 @@ class Parameters(BaseModel):
         "protect",
         "attributes",
         "adjust_for",
+        "output_names",
         "mean",
         "std",
         mode="before",

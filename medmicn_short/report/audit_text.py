@@ -7,7 +7,7 @@ __all__ = ['SECOND_QUESTION', 'span_of', 'p_text', 'right_answer', 'rate_clause'
            'second_question_section', 'statistics_section', 'data_section', 'cases_section', 'limits_section',
            'audit_limits']
 
-# %% ../../nbs/report/audit_text.ipynb #e5029a38
+# %% ../../nbs/report/audit_text.ipynb #bb978c0c
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,8 +20,9 @@ from ..short.baseline import ALPHA, MIN_PATIENTS, Baseline
 from ..short.cases import Cases
 from ..short.evidence import Evidence, Subject
 from ..short.fairness import odds_change
+from ..short.intervals import percent_decimals
 
-# %% ../../nbs/report/audit_text.ipynb #b99d7daf
+# %% ../../nbs/report/audit_text.ipynb #c008d5d8
 def span_of(attribute: Attribute) -> tuple[float, str]:
     """A meaningful step in a continuous attribute, and its name."""
     step = attribute.step
@@ -45,9 +46,14 @@ def rate_clause(attribute: Attribute, rows: pd.DataFrame, event: str) -> str:
         enough = known[known.patients >= MIN_PATIENTS]
         ends = (enough if len(enough) > 1 else known).iloc[[0, -1]].itertuples()
         least, most = (
-            f"{row.estimate:.0%} for {row.group} (95% interval {row.low:.0%} to {row.high:.0%})" for row in ends
+            "{0.estimate:.{1}%} for {0.group} (95% interval {0.low:.{1}%} to {0.high:.{1}%})".format(
+                row, percent_decimals(row.low, row.high)
+            )
+            for row in ends
         )
         return f"the chance of {event} runs from {least} to {most}"
+    if rows.low.isna().all():
+        return f"the calls vary too little, or too sharply with {attribute.name}, to say how the odds of {event} change"
     step, span = span_of(attribute)
     change, low, high = (odds_change(rows[column].item(), step) for column in ("estimate", "low", "high"))
     way = "rise" if change > 0 else "fall"

@@ -53,14 +53,14 @@ def gather_evidence(sweep: Sweep, subject: Subject, min_auc: float | None, seed:
     baseline = judge_baseline(scores, cases, rng, threshold)
     return Evidence(subject, cases, measures, baseline, decide(measures, cases, rng))
 
-# %% ../../nbs/short/evidence.ipynb #d5f4b25c
+# %% ../../nbs/short/evidence.ipynb #99c8d864
 def toy_evidence(groups: bool = False, classes: tuple[str, ...] = ()) -> Evidence:
     """An audit of made-up features with a planted shortcut; with `groups`, age is old or young."""
     rng = np.random.default_rng(0)
     label = rng.integers(len(classes), size=2000) if classes else rng.random(2000) < 0.35
     features = rng.normal(size=(2000, 24))
     features[:, :2] += label[:, None]
-    age = 48 + 15 * features[:, 1]
+    age = (48 + 15 * features[:, 1]).clip(0, 120)
     attribute = Attribute("age", (age > 55).astype(int), ("young", "old")) if groups else Attribute("age", age)
     split = np.repeat(["train", "val", "test"], [1200, 200, 600])
     cases = Cases(label, attribute, np.arange(2000) // 2, split, classes)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Placed', 'place']
 
-# %% ../../nbs/short/placed.ipynb #b15bed8b
+# %% ../../nbs/short/placed.ipynb #25c3d6b1
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,15 +13,14 @@ import torch
 from torch import Tensor
 
 from ..model.projection import Projection
-from .baseline import too_few_patients
+from .baseline import judge_calls
 from .cases import Cases
-from .clustered import unfairness_p
 from .encoding import encoding_error, linear_probe
 from .fairness import unfairness
 from .folds import folds_of
 from .ranking import auc, best_f1_threshold
 
-# %% ../../nbs/short/placed.ipynb #afeb0572
+# %% ../../nbs/short/placed.ipynb #33a2f897
 @dataclass(frozen=True, eq=False)
 class Placed:
     """The user's model on the test patients."""
@@ -44,7 +43,7 @@ def place(scores: np.ndarray, threshold: float | None, features: Tensor, cases: 
     x = Projection.fit(features, torch.from_numpy(np.flatnonzero(train)))(features)
     error = encoding_error(linear_probe(x.T[None], fold.attribute, train)[..., tested], test.attribute)(everyone)
     gap = unfairness(calls[None], test.positive, test.attribute, everyone)
-    p_value = np.nan if too_few_patients(test) else unfairness_p(calls, test)
+    p_value = judge_calls(calls, test).p_value
     return Placed(
         scores, tested, threshold, auc(scores[tested], test.positive).item(), error.item(), gap.item(), p_value
     )
