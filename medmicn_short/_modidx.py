@@ -98,7 +98,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'medmicn_short/api/classifier.py'),
                                               'medmicn_short.api.classifier.load_model': ( 'api/classifier.html#load_model',
                                                                                            'medmicn_short/api/classifier.py'),
-                                              'medmicn_short.api.classifier.reading_cohort': ( 'api/classifier.html#reading_cohort',
+                                              'medmicn_short.api.classifier.reading_images': ( 'api/classifier.html#reading_images',
                                                                                                'medmicn_short/api/classifier.py')},
             'medmicn_short.api.cli': { 'medmicn_short.api.cli._audit': ('api/cli.html#_audit', 'medmicn_short/api/cli.py'),
                                        'medmicn_short.api.cli._data': ('api/cli.html#_data', 'medmicn_short/api/cli.py'),

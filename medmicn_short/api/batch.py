@@ -95,7 +95,7 @@ class Index(Report):
             )
         ]
 
-# %% ../../nbs/api/batch.ipynb #dc673900
+# %% ../../nbs/api/batch.ipynb #4a2041bb
 def _audit(folder: Path, parameters: Mapping[str, Any], shareable: bool) -> dict[str, Any]:
     notebook = (private_folder(folder) if shareable else folder) / "out.ipynb"  # it holds the parameters
     notebook.parent.mkdir(parents=True, exist_ok=True)
@@ -119,7 +119,7 @@ def audit_many(
     **parameters: Any,
 ) -> Index:
     """Run `short_sweep` for each combination. `datasets` maps a title to the parameters that name its data."""
-    root, runs = Path(out_dir).expanduser(), []
+    root, runs = Path(out_dir).expanduser(), list[dict[str, Any]]()
     plan = list(dict.fromkeys(itertools.product(datasets, tasks, attributes)))
     shareable = TypeAdapter(bool).validate_python(parameters.get("shareable", False))
     Index(corrected(runs)).save(root, shareable)  # an earlier batch's index must not stand beside these audits

@@ -18,7 +18,7 @@ from ..audit.correction import Correction, load_correction
 from ..core.device import pick_device
 from ..core.errors import InputError
 
-# %% ../../nbs/api/corrected.ipynb #bf576ed1
+# %% ../../nbs/api/corrected.ipynb #46e469c4
 def predict_corrected(
     correction: Correction | str | Path, model: Model, paths: Paths, device: str | None = None, **options: Any
 ) -> pd.DataFrame:
@@ -32,7 +32,7 @@ def predict_corrected(
         raise InputError("This correction was fitted on your own features. Use its `correct(scores, features)`.")
     if not files:
         raise InputError("There is no image to score. Give some paths.")
-    own = open_model(model, classes=correction.classes, scaling=correction.scaling, example=files[0], **options)
+    own = open_model(model, classes=correction.classes, scaling=correction.scaling, images=files, **options)
     ran = run_model(own, files, correction.classes, pick_device(device))
     if ran.model != correction.model or ran.scores is None:
         raise InputError("The correction is for other weights or options. Give exactly those that the audit had.")

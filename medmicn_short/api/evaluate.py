@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate_classifier']
 
-# %% ../../nbs/api/evaluate.ipynb #cbbc35c4
+# %% ../../nbs/api/evaluate.ipynb #8ce504a4
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +16,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .classifier import Classifier
+from .classifier import Classifier, reading_images
 from .groups import Subgroups, subgroups_of
 from ..core.errors import InputError, listing
 from ..core.files import plain
@@ -107,9 +107,11 @@ class Evaluation(Report):
             provenance_section(self.provenance),
         ]
 
-# %% ../../nbs/api/evaluate.ipynb #36aafe89
+# %% ../../nbs/api/evaluate.ipynb #12ccd663
 def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     """Measure `model` on the test split of `cohort`, whose patients it must not have been trained on."""
+    model, notes = reading_images(model, cohort.scaling, cohort.table.image.tolist())
+    cohort = replace(cohort, notes=(*cohort.notes, *notes))
     started, network, table = time.perf_counter(), model.network, cohort.table
     if set(cohort.classes) != set(model.classes):
         raise InputError(f"The model knows {listing(model.classes)}, but the cohort has {listing(cohort.classes)}.")

@@ -22,7 +22,7 @@ from ..short.ranking import best_f1_threshold
 from ..short.sweep import check_sweep
 from ..training.patients import refuse_overlap, seen_patients
 
-# %% ../../nbs/api/held_out.ipynb #32f865b5
+# %% ../../nbs/api/held_out.ipynb #7dd7bb21
 ALL_HELD_OUT = (
     "No training rows were marked, so every patient was taken as held out. If your model was trained on any of them, "
     "these figures flatter it: leave them out, or mark them in a `split` column."
@@ -35,7 +35,7 @@ OUR_SPLIT = (
 
 def hold_out(cohort: Cohort, own: OwnModel | None = None) -> tuple[Cohort, list[str]]:
     """`cohort` with the rows that may test the user's model as its test split, and what was assumed."""
-    test, record = (cohort.table.split == "test").to_numpy(), own and own.seen
+    test, record = (cohort.table.split == "test").to_numpy(), None if own is None else own.seen
     ours = own is not None and own.trained_on == cohort.name and not seen_patients(record, cohort)[test].any()
     if cohort.dealt_split and not (ours or cohort.name in DATA_SETS):
         cohort = replace(cohort, table=cohort.table.assign(split="test"), dealt_split=False)

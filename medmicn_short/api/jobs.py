@@ -163,7 +163,7 @@ class LabelConcepts(Parameters):
                 arguments["examples"] = draw_examples(cohort, self.n_examples, self.seed)
             return self.deliver(replace(label_concepts(cohort, **arguments), generated=generated), started)
 
-# %% ../../nbs/api/jobs.ipynb #6dae5e55
+# %% ../../nbs/api/jobs.ipynb #028dd2b3
 class FairnessReport(Parameters):
     """The parameters of `fairness_report.ipynb`."""
 
@@ -189,6 +189,7 @@ class FairnessReport(Parameters):
         )
         options = self.model_dump(include={"backbone", "image_size", "seed", "device"})
         audit = audit_cohort(cohort, *names[:1], n_scales=3, n_seeds=1, **options)
+        assert audit.evidence
         tested = audit.evidence.cases.split == "test"
         note = "No table of scores was given. These are a small model's, on patients that it was not trained on."
         cohort = replace(with_known(cohort, names[0]), attributes=names).keep(tested, note)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'open_model', 'audit_model']
 
-# %% ../../nbs/api/own.ipynb #1b586be1
+# %% ../../nbs/api/own.ipynb #6e6a8047
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .audit import audit_cohort
-from .classifier import Classifier, load_model
+from .classifier import Classifier, load_model, reading_images
 from .groups import names_of
 from .result import Audit
 from ..core.errors import InputError, choose, listing
@@ -93,7 +93,7 @@ def _adapt(model: Model, layer: str | None, weights: str | Path | None, how: Pre
         raise InputError("A saved model of ours knows its preprocessing. With an architecture's name, give `weights`.")
     return model if isinstance(model, Classifier) else load_model(model)
 
-# %% ../../nbs/api/own.ipynb #4793b96e
+# %% ../../nbs/api/own.ipynb #3ae12dea
 def open_model(
     model: Model,
     *,
@@ -108,25 +108,30 @@ def open_model(
     output_names: Sequence[str] | None = None,
     classes: Sequence[str] | None = None,
     scaling: PixelScaling = DEFAULT_SCALING,
-    example: str | None = None,
+    images: Sequence[str] = (),
 ) -> OwnModel:
     """Any model that `audit_model` takes, with the same arguments, ready to be run on image files.
 
-    `classes` and `scaling` are the cohort's. An `example` image tells what size `preprocess` makes.
+    `classes`, `scaling` and the paths of the `images` are the cohort's.
     """
-    own = _adapt(model, layer, weights, Preparation(preprocess, image_size, mean, std, scaling, example))
+    own = _adapt(
+        model, layer, weights, Preparation(preprocess, image_size, mean, std, scaling, next(iter(images), None))
+    )
     if isinstance(own, Classifier):
         if any(value is not None for value in (output, activation, output_names)):
             raise InputError(
                 "A saved model of ours knows its outputs. Give no `output`, `activation` or `output_names`."
             )
-        return _ours(own, classes or own.classes, layer)
+        classifier, notes = reading_images(own, scaling, list(images))
+        own = _ours(classifier, classes or classifier.classes, layer)
+        own.notes = tuple(notes)
+        return own
     own.output = output
     own.activation = own.activation if activation is None else choose("activation", activation, ACTIVATIONS)
     own.output_names = own.output_names if output_names is None else tuple(map(str, names_of(output_names)))
     return own
 
-# %% ../../nbs/api/own.ipynb #58e492a0
+# %% ../../nbs/api/own.ipynb #fe8cc3e9
 def audit_model(
     model: Model,
     /,
@@ -181,6 +186,6 @@ def audit_model(
         output_names=output_names,
         classes=cohort.classes,
         scaling=cohort.scaling,
-        example=cohort.table.image.iloc[0],
+        images=cohort.table.image.tolist(),
     )
     return audit_cohort(cohort, attribute, own=own, **options)

@@ -108,7 +108,7 @@ def _own_scale(scores: np.ndarray, u: np.ndarray) -> Slope:
     log_odds = logit(scores.clip(1e-6, 1 - 1e-6)) if scores.min() >= 0 and scores.max() <= 1 else scores
     return Slope(float(np.cov(log_odds, u)[0, 1] / (u.var() or 1)), np.zeros(1))
 
-# %% ../../nbs/audit/model_test.ipynb #4eaa9823
+# %% ../../nbs/audit/model_test.ipynb #e4b15e8e
 SHARES = {"trend": 4, "curve": 1, "group": 4}
 
 
@@ -130,7 +130,7 @@ def _leans(
     weights = None if apparent is None else independence_weights(columns, data)
     total = classes * sum(SHARES[one.kind] for one, tested in zip(contrasts, testable, strict=True) if tested)
     rows, others, spread = [], data.fixed, max(min(u[data.y_true].std(), u[~data.y_true].std()), 1e-6)
-    for index in np.flatnonzero(testable):
+    for index in np.flatnonzero(testable).tolist():
         contrast, share = contrasts[index], SHARES[contrasts[index].kind] / total
         shift = estimate_shift(u, contrast.column, kappa.value, data, others)
         seen, tau = None, chance_shift()

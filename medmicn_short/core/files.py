@@ -96,10 +96,11 @@ def write_csv(path: Path, table: pd.DataFrame) -> None:
     safe[words] = table[words].map(_as_text)
     write_text(path, safe.rename(columns=_as_text).to_csv(index=False, lineterminator="\n"))
 
-# %% ../../nbs/core/files.ipynb #d58aad71
+# %% ../../nbs/core/files.ipynb #42e25f4e
 @functools.lru_cache(2**18)
 def _hashed(path: str, *stamp: int) -> bytes:
-    return hashlib.sha256(Path(path).read_bytes()).digest()
+    with Path(path).open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
 
 
 def file_digest(path: str | Path) -> bytes:
