@@ -20,10 +20,10 @@ import papermill.cli
 import pydicom
 import pytest
 import timm
+import torch
 from conftest import ROOT, serve_as, tar_of
 from PIL import Image
 from pydicom.data import get_testdata_file
-from safetensors.torch import save_file
 from torchvision import transforms
 
 import medmicn_short as ms
@@ -87,6 +87,7 @@ def table(tmp_path, monkeypatch):
     table = table.assign(site=rng.choice(["north", "south"], len(table)), ulcer=table["basal haze"])
     table.to_csv("labels.csv", index=False)
     table.assign(score=rng.random(len(table))).drop(columns="split").to_csv("scores.csv", index=False)
+    table.drop(columns="split").to_csv("test_set.csv", index=False)
     table[["image", "ulcer"]].to_csv("concepts.csv", index=False)
     table[["image"]].assign(concept="ulcer", present=table.ulcer).to_csv("marks.csv", index=False)
     data = pydicom.dcmread(get_testdata_file("MR_small.dcm"))
@@ -112,13 +113,16 @@ def nih(table, server, monkeypatch):
 @pytest.fixture
 def names(table):
     """The variables that the snippets take for granted."""
-    save_file((module := timm.create_model("resnet18", num_classes=2)).state_dict(), "weights.safetensors")
+    torch.save((module := timm.create_model("resnet18", num_classes=2)).state_dict(), "best.pt")
     rng = np.random.default_rng(0)
     return {
         "cohort": ms.Cohort.from_table("labels.csv", label="diagnosis", attributes=["age"], concepts=["ulcer"]),
         **{"table": table, "label": table.diagnosis, "paths": table.image[:2].tolist(), "module": module},
         **{name: table[name] for name in ("age", "patient", "split")},
-        **{"embeddings": rng.normal(size=(len(table), 8)), "scores": rng.random(len(table))},
+        **{
+            "embeddings": rng.normal(size=(len(table), 8)),
+            "scores": (rng.random(len(table)) + (table.diagnosis == "1")) / 2,
+        },
         "transform": transforms.Compose([transforms.Resize(32), transforms.Grayscale(3), transforms.ToTensor()]),
     }
 
