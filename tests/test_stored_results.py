@@ -55,7 +55,7 @@ class Later(Report):
 @pytest.mark.parametrize("shareable", [False, True])
 def test_a_folder_without_a_manifest_loses_our_files_and_no_others(tmp_path, shareable):
     out = shutil.copytree(AUDIT, tmp_path / "out")
-    shutil.copytree(STORED / "model_1_fused_full", out / "model")
+    shutil.copytree(STORED / "model_1_fused_full", out / "model", ignore=shutil.ignore_patterns("expected_*"))
     shutil.copy(out / "figures/roc.svg", out / "figures/card_1.svg")  # as a still earlier run left it
     for name in ["rules.csv", "out.ipynb", "figures/where.svg", "figures/mine.svg", "tables/patients_1.csv"]:
         (out / name).write_text("mine")
