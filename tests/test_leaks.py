@@ -65,7 +65,7 @@ def test_changing_test_labels_changes_no_model_threshold_or_remedy(options, fold
 def test_a_later_fold_owes_nothing_to_the_labels_that_it_tests(monkeypatch):
     # Patients are dealt to folds by their labels. Here they must stay where they were.
     monkeypatch.setattr(folds, "deal_patients", lambda patient, *_: 1 + patient % 2)
-    before, after, rows = audits(CONCEPTS, fold=1)
+    before, after, rows = audits(CONCEPTS | {"head": "fused"}, fold=1)
     for one, other in zip(deciders(before), deciders(after), strict=True):
         np.testing.assert_allclose(one.scores[rows] - one.threshold, other.scores[rows] - other.threshold, atol=1e-6)
         assert one.threshold != other.threshold  # it is the first fold's, which did train on those patients
