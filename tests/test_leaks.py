@@ -67,7 +67,8 @@ def test_a_later_fold_owes_nothing_to_the_labels_that_it_tests(monkeypatch):
     monkeypatch.setattr(folds, "deal_patients", lambda patient, *_: 1 + patient % 2)
     before, after, rows = audits(CONCEPTS | {"head": "fused"}, fold=1)
     for one, other in zip(deciders(before), deciders(after), strict=True):
-        np.testing.assert_allclose(one.scores[rows] - one.threshold, other.scores[rows] - other.threshold, atol=1e-6)
+        np.testing.assert_array_equal(one.scores[rows], other.scores[rows])
+        np.testing.assert_array_equal(one.calls[rows], other.calls[rows])
         assert one.threshold != other.threshold  # it is the first fold's, which did train on those patients
     assert before.naming.carriers.nominees[1] == after.naming.carriers.nominees[1] != ()
     assert before.mitigation.remedy.fold_choices[1] == after.mitigation.remedy.fold_choices[1]

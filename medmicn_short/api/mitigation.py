@@ -25,16 +25,16 @@ from ..short.evidence import Evidence
 from ..short.mitigate import Remedy, find_remedy
 from ..short.targeted import targeted_remedy
 
-# %% ../../nbs/api/mitigation.ipynb #5f38abdd
+# %% ../../nbs/api/mitigation.ipynb #764cf173
 def _alternatives(baseline: Baseline, remedies: Sequence[Remedy], chosen: Remedy, cases: Cases) -> pd.DataFrame:
     models: list[Baseline | Remedy] = [baseline, *remedies]
     test = cases.split == "test"
     scores = np.stack([model.scores[test] for model in models])
-    measures = measures_of(scores, scores > np.array([[model.threshold] for model in models]), cases[test])
+    measures = measures_of(scores, np.stack([model.calls[test] for model in models]), cases[test])
     rows = [("baseline", "", False), *((one.method, "; ".join(one.dropped), one is chosen) for one in remedies)]
     return pd.DataFrame(rows, columns=["method", "dropped", "chosen"]).join(measures)
 
-# %% ../../nbs/api/mitigation.ipynb #2fc5e115
+# %% ../../nbs/api/mitigation.ipynb #afe945be
 @dataclass(frozen=True, eq=False)
 class Mitigation:
     """A remedy, how it compares with the baseline on test patients, and the model itself."""
@@ -47,7 +47,7 @@ class Mitigation:
 
 def _measured(remedy: Remedy, baseline: Baseline, cases: Cases, frozen: Frozen) -> Mitigation:
     scores = np.stack([baseline.scores, remedy.scores])[:, cases.split == "test"]
-    calls = scores > np.array([[baseline.threshold], [remedy.threshold]])
+    calls = np.stack([baseline.calls, remedy.calls])[:, cases.split == "test"]
     comparison = compare(scores, calls, cases.part("test"), np.random.default_rng(frozen.seed))
     plan = {"mitigate": remedy.method, "attribute": cases.attribute.name, "dropped": list(remedy.dropped)}
     model = frozen.classifier(remedy.projection, remedy.stack, remedy.chosen, remedy.threshold, **plan)

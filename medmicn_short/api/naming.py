@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Naming', 'name_shortcut']
 
-# %% ../../nbs/api/naming.ipynb #7bb2dc7b
+# %% ../../nbs/api/naming.ipynb #afaf68ea
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -19,11 +19,11 @@ from ..explain.rules import rules_by_group
 from ..explain.where import Where, where_maps, with_probe
 from ..report.carriers import carrier_sections
 from ..report.page import Plot, Section
-from ..short.baseline import Baseline, judge_baseline
+from ..short.baseline import Baseline, judge_folds
 from ..short.carriers import Carriers, Opened, calls_at, find_carriers
 from ..short.contributions import fitted_from
 from ..short.evidence import Evidence
-from ..short.folds import join_at_thresholds, tune_folds
+from ..short.folds import tune_folds
 from ..short.sweep import Fitted
 
 # %% ../../nbs/api/naming.ipynb #54cb7dca
@@ -90,15 +90,14 @@ def _cards(frozen: Frozen, model: Classifier, changed: pd.DataFrame, attribute: 
         plots.append(replace(plot, name=f"changed_{number}", caption=caption))
     return plots
 
-# %% ../../nbs/api/naming.ipynb #f2b4baf7
+# %% ../../nbs/api/naming.ipynb #19bdaa9a
 def name_shortcut(frozen: Frozen, folds: Sequence[Fitted], evidence: Evidence) -> Naming:
     """Open the baseline of a sweep of concept models."""
     assert frozen.concepts
     cases, opened, name = evidence.cases, [Opened.of(fitted) for fitted in folds], evidence.cases.attribute.name
     carriers = find_carriers(evidence, opened, frozen.concepts.parts, frozen.seed)
-    calls, thresholds = tune_folds(cases, scores := [one.scores()[0] for one in opened])
-    first = join_at_thresholds(cases, scores, thresholds)
-    baseline = judge_baseline(first, cases, np.random.default_rng(frozen.seed), thresholds[0])
+    scores = [one.scores()[0] for one in opened]
+    baseline, calls = judge_folds(scores, cases), tune_folds(cases, scores)[0]
     threshold = 0.0 if cases.classes else baseline.threshold
     model = frozen.classifier(folds[0].projection, opened[0].stack, 0, threshold, attribute=name)
     f, labels = frozen.vectors(model.network, "test")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SURE', 'neutralised', 'Opened', 'calls_at', 'Carriers', 'find_carriers']
 
-# %% ../../nbs/short/carriers.ipynb #fd91ba5c
+# %% ../../nbs/short/carriers.ipynb #fda8a502
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,7 +23,7 @@ from .clustered import score_test
 from .contributions import contributions, fitted_from, gap_direction, shapley_terms
 from .evidence import Evidence
 from .fairness import unfairness
-from .folds import join_at_thresholds, out_of_fold, tune_folds
+from .folds import join_calls, out_of_fold, tune_folds
 from .nominees import LEAST_SHARE as LEAST_SHARE
 from .nominees import MOST_TRIED, confirm_by_holm, nominate, stand_out
 from .sweep import Fitted
@@ -91,7 +91,7 @@ def _nominees(opened: Opened, seed: int) -> tuple[int, ...]:
     rows[np.random.default_rng(seed).permutation(others)[:_MOST_NOMINATING]] = True
     return nominate(opened.terms(rows).mean(0)[:, rows].astype(float), opened.fold[rows], seed)
 
-# %% ../../nbs/short/carriers.ipynb #3dc1ea03
+# %% ../../nbs/short/carriers.ipynb #123e0c47
 SURE = 0.9
 _TRIAL = ["unfairness_before", "unfairness_after", "fairer"]
 
@@ -104,7 +104,7 @@ def calls_at(scores: np.ndarray, cases: Cases, threshold: float) -> np.ndarray:
 def _trials(cases: Cases, opened: Sequence[Opened], tried: pd.Index, draws: Sequence[np.ndarray]) -> pd.DataFrame:
     scores = [[one.scores(neutral).mean(0) for one in opened] for neutral in [[], *([index] for index in tried)]]
     thresholds, test = tune_folds(cases, scores[0])[1], cases.part("test")
-    calls = np.stack([calls_at(join_at_thresholds(cases, one, thresholds), cases, thresholds[0]) for one in scores])
+    calls = np.stack([join_calls(cases, one, thresholds) for one in scores])
     calls = calls[:, cases.split == "test"]
     gaps = np.concatenate([unfairness(calls, test.label, test.attribute, 1.0 * weights) for weights in draws])
     before, after, fairer = gaps[0, 0], gaps[0, 1:], np.mean(gaps[1:, 1:] < gaps[1:, :1], 0)

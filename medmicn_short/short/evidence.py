@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = ['Subject', 'Evidence', 'gather_evidence', 'toy_evidence']
 
-# %% ../../nbs/short/evidence.ipynb #0aa71513
+# %% ../../nbs/short/evidence.ipynb #28daa328
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
 from ..data.attribute import Attribute
-from .baseline import Baseline, judge_baseline
+from .baseline import Baseline, judge_folds
 from .cases import Cases
 from .measure import Measures, measure
 from .placed import Placed
 from .sweep import Sweep, run_sweep
 from .verdict import Verdict, decide
 
-# %% ../../nbs/short/evidence.ipynb #0b9cec5d
+# %% ../../nbs/short/evidence.ipynb #ba51d52c
 @dataclass(frozen=True)
 class Subject:
     """What was audited."""
@@ -49,8 +49,7 @@ def gather_evidence(sweep: Sweep, subject: Subject, min_auc: float | None, seed:
     """Measure and judge `sweep`."""
     cases, rng = sweep.cases, np.random.default_rng(seed)
     measures = measure(sweep, min_auc, rng)
-    scores, threshold = sweep.baseline()
-    baseline = judge_baseline(scores, cases, rng, threshold)
+    baseline = judge_folds(sweep.fold_baselines, cases)
     return Evidence(subject, cases, measures, baseline, decide(measures, cases, rng))
 
 # %% ../../nbs/short/evidence.ipynb #99c8d864

@@ -6,7 +6,7 @@
 __all__ = ['METHODS', 'AFFORDABLE', 'WRECKED', 'check_mitigation', 'matched_thresholds', 'choose_candidate', 'Remedy',
            'join_remedies', 'judge_fold', 'judge_candidates', 'find_remedy']
 
-# %% ../../nbs/short/mitigate.ipynb #a30ede63
+# %% ../../nbs/short/mitigate.ipynb #9ce0f192
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -23,7 +23,7 @@ from ..model.stack import Stack
 from .baseline import Baseline
 from .cases import Cases
 from .fairness import unfairness
-from .folds import folds_of, join_at_thresholds
+from .folds import folds_of, join_calls, out_of_fold
 from .ranking import reweighted_auc
 from .sweep import Fitted, fit_fold, gradient_scales, patient_weights, seed_streams
 from ..training.concept_stack import Concepts
@@ -75,7 +75,7 @@ def choose_candidate(candidates: pd.DataFrame, limit: float | None) -> int:
         return int(cost[fair].fillna(0).idxmin())
     return int(candidates.val_unfairness[~(cost > WRECKED)].idxmin())
 
-# %% ../../nbs/short/mitigate.ipynb #398d5bc0
+# %% ../../nbs/short/mitigate.ipynb #de3ef4c9
 @dataclass(frozen=True, eq=False)
 class Remedy:
     """The chosen model: column `chosen` of `stack`, after `projection`."""
@@ -90,6 +90,12 @@ class Remedy:
     stack: Stack
     dropped: tuple[str, ...] = ()  # the concepts, or the bypass, that it does without
     fold_choices: tuple[tuple[float, tuple[str, ...]], ...] = ()  # each fold's gradient scale, and what it dropped
+    joined_calls: np.ndarray | None = None  # of several folds, each at its own threshold
+
+    @property
+    def calls(self) -> np.ndarray:
+        """Whether each image is called positive."""
+        return self.scores > self.threshold if self.joined_calls is None else self.joined_calls
 
     @property
     def meets_limit(self) -> bool | None:
@@ -99,9 +105,10 @@ class Remedy:
 
 def join_remedies(cases: Cases, remedies: Sequence[Remedy]) -> Remedy:
     """The first fold's remedy, with each test image scored by the remedy of the fold that tests it."""
-    scores = join_at_thresholds(cases, [one.scores for one in remedies], [one.threshold for one in remedies])
+    scores = [one.scores for one in remedies]
+    calls = join_calls(cases, scores, [one.threshold for one in remedies])
     choices = tuple((float(one.candidates.scale[one.chosen]), one.dropped) for one in remedies)
-    return replace(remedies[0], scores=scores, fold_choices=choices)
+    return replace(remedies[0], scores=out_of_fold(cases, scores), fold_choices=choices, joined_calls=calls)
 
 # %% ../../nbs/short/mitigate.ipynb #3fbcc391
 def judge_fold(method: str, limit: float | None, fitted: Fitted, baseline_calls: np.ndarray) -> list[Remedy]:

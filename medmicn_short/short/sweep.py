@@ -6,7 +6,7 @@
 __all__ = ['MAX_MODELS', 'gradient_scales', 'Sweep', 'check_sweep', 'patient_weights', 'seed_streams', 'probe_outputs',
            'sweep_of', 'join_sweeps', 'Fitted', 'fit_fold', 'sweep_folds', 'run_sweep']
 
-# %% ../../nbs/short/sweep.ipynb #7da6decf
+# %% ../../nbs/short/sweep.ipynb #6fd88a59
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from ..model.projection import Projection
 from ..model.stack import Stack
 from .cases import Cases
 from .encoding import linear_probe
-from .folds import folds_of, join_at_thresholds, out_of_fold, tune_folds
+from .folds import folds_of, out_of_fold
 from ..training.concept_stack import Concepts, train_concept_stack
 from ..training.stack import Recipe, train_stack
 
@@ -33,7 +33,7 @@ def gradient_scales(count: int) -> np.ndarray:
     below, above = np.geomspace(1, 0.01, count // 2), np.geomspace(1, 0.001, (count - 1) // 2)
     return np.r_[-below, 0, above[::-1]]
 
-# %% ../../nbs/short/sweep.ipynb #9eb4121e
+# %% ../../nbs/short/sweep.ipynb #7906e4d2
 @dataclass(frozen=True, eq=False)
 class Sweep:
     """What each model of a sweep said."""
@@ -59,11 +59,6 @@ class Sweep:
     def fold_baselines(self) -> list[np.ndarray]:
         """Each fold's baseline: the mean score of its models at scale 0."""
         return [scores[self.scale == 0].mean(0) for scores in self.fold_scores]
-
-    def baseline(self) -> tuple[np.ndarray, float]:
-        """The baseline's score for each image, and the threshold that gives each fold's own calls."""
-        thresholds = tune_folds(self.cases, scores := self.fold_baselines)[1]
-        return join_at_thresholds(self.cases, scores, thresholds), thresholds[0]
 
 # %% ../../nbs/short/sweep.ipynb #e3f37b28
 def _check_fold(cases: Cases) -> None:
