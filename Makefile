@@ -28,7 +28,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
 		&& (cd "$$copy" && $(BIN)/nbdev-export) \
-		&& diff -r -x __pycache__ -x py.typed -x concept_sets "$$copy/medmicn_short" medmicn_short
+		&& diff -r -x __pycache__ -x py.typed -x concept_sets -x released.csv "$$copy/medmicn_short" medmicn_short
 
 # The last commit, from a wheel and from a git URL: each in a new environment and an empty folder. About 10 minutes.
 installs:
@@ -41,10 +41,11 @@ installs:
 			&& rm -rf env empty || exit 1; \
 		done
 
-# nbconvert clears the outputs, because `nbdev-clean --clear-all` would also remove papermill's parameters tag.
+# Reports and benchmarks may have run on patients' data, so their outputs are cleared. nbconvert does that, because
+# `nbdev-clean --clear-all` would also remove papermill's parameters tag.
 export: $(READY)
 	$(BIN)/ruff format nbs tests
-	$(BIN)/jupyter nbconvert --log-level WARN --clear-output nbs/*.ipynb nbs/*/*.ipynb
+	$(BIN)/jupyter nbconvert --log-level WARN --clear-output $(filter-out nbs/index.ipynb,$(wildcard nbs/*.ipynb)) nbs/benchmarks/*.ipynb
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 

@@ -5,38 +5,40 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #c4a4f744
+# %% ../nbs/api/package.ipynb #e3d0d852
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
+
+from .compat.imports import keep_released_names
 
 if TYPE_CHECKING:
     from medmicn_short.api.audit import audit_cohort as audit_cohort
     from medmicn_short.api.classifier import Classifier as Classifier
     from medmicn_short.api.classifier import load_model as load_model
+    from medmicn_short.api.classifier import train_classifier as train_classifier
     from medmicn_short.api.corrected import predict_corrected as predict_corrected
     from medmicn_short.api.embeddings import shortcut_test as shortcut_test
-    from medmicn_short.api.evaluate import evaluate_classifier as evaluate_classifier
+    from medmicn_short.api.evaluation import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.explorer import explore as explore
     from medmicn_short.api.fairness import fairness_report as fairness_report
-    from medmicn_short.api.label import label_concepts as label_concepts
+    from medmicn_short.api.labelling import label_concepts as label_concepts
     from medmicn_short.api.own import audit_model as audit_model
     from medmicn_short.api.result import Audit as Audit
     from medmicn_short.api.scores import audit_scores as audit_scores
-    from medmicn_short.api.train import train_classifier as train_classifier
     from medmicn_short.audit.correction import load_correction as load_correction
-    from medmicn_short.concepts.examples import draw_examples as draw_examples
+    from medmicn_short.concepts.from_examples import draw_examples as draw_examples
     from medmicn_short.concepts.generate import generate_concepts as generate_concepts
     from medmicn_short.concepts.sets import ConceptSet as ConceptSet
     from medmicn_short.concepts.sets import load_concept_set as load_concept_set
     from medmicn_short.core.errors import InputError as InputError
     from medmicn_short.data.cohort import Cohort as Cohort
-    from medmicn_short.data.concept_labels import with_concept_labels as with_concept_labels
     from medmicn_short.data.datasets import load_cohort as load_cohort
-    from medmicn_short.data.external import with_test_table as with_test_table
+    from medmicn_short.data.extra_tables import with_concept_labels as with_concept_labels
+    from medmicn_short.data.extra_tables import with_test_table as with_test_table
     from medmicn_short.data.images import read_image as read_image
 
-# %% ../nbs/api/package.ipynb #1adc7fff
+# %% ../nbs/api/package.ipynb #a4c7b6dd
 _HOMES = {
     "Audit": "api.result",
     "audit_model": "api.own",
@@ -49,15 +51,15 @@ _HOMES = {
     "explore": "api.explorer",
     "Classifier": "api.classifier",
     "load_model": "api.classifier",
-    "train_classifier": "api.train",
-    "evaluate_classifier": "api.evaluate",
-    "label_concepts": "api.label",
+    "train_classifier": "api.classifier",
+    "evaluate_classifier": "api.evaluation",
+    "label_concepts": "api.labelling",
     "ConceptSet": "concepts.sets",
     "load_concept_set": "concepts.sets",
     "generate_concepts": "concepts.generate",
-    "draw_examples": "concepts.examples",
-    "with_test_table": "data.external",
-    "with_concept_labels": "data.concept_labels",
+    "draw_examples": "concepts.from_examples",
+    "with_test_table": "data.extra_tables",
+    "with_concept_labels": "data.extra_tables",
     "InputError": "core.errors",
     "Cohort": "data.cohort",
     "load_cohort": "data.datasets",
@@ -76,3 +78,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*_HOMES, "__version__"]
+
+
+keep_released_names()

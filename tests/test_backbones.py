@@ -9,7 +9,7 @@ import torch
 
 import medmicn_short as ms
 from medmicn_short.explain.saliency import Target, saliency_maps
-from medmicn_short.model.backbone import Backbone, describe_backbone
+from medmicn_short.models.backbones import Backbone, describe_backbone
 from medmicn_short.training.features import weights_digest
 
 

@@ -14,7 +14,7 @@ import torch
 from distributed import Client, Scheduler, SpecCluster, Worker
 
 import medmicn_short as ms
-from medmicn_short.short.cluster import keep_workers, on_cluster
+from medmicn_short.training.distributed import keep_workers, on_cluster
 
 SWEEP = {"depth": "full", "epochs": 1, "image_size": 32, "n_scales": 3, "n_seeds": 2, "device": "cpu"}
 PATIENTS = 60

@@ -30,7 +30,7 @@ import medmicn_short as ms
 from medmicn_short.api.cli import main
 from medmicn_short.concepts.phantom_clip import train_phantom_clip
 from medmicn_short.report.page import Plot
-from medmicn_short.training import concept_stack, stack
+from medmicn_short.training import batched
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("data_cards/*.md"))]
 SWEEP, PATIENTS = {"n_scales": 3, "n_seeds": 1}, 60
@@ -60,8 +60,8 @@ def execute(input_path, output_path, parameters, **_):
 
 @pytest.fixture(autouse=True)
 def shrunk(monkeypatch):
-    optimise = stack.optimise
-    for module in (stack, concept_stack):
+    optimise = batched.optimise
+    for module in (batched,):
         monkeypatch.setattr(module, "optimise", lambda *a: optimise(*a[:5], replace(a[5], steps=10), *a[6:]))
     monkeypatch.setattr(Plot, "render", lambda *_: b"")  # other tests draw the figures
     for module in (papermill, papermill.cli):

@@ -9,9 +9,10 @@ import torch
 
 import medmicn_short as ms
 from medmicn_short.api import naming
-from medmicn_short.data.concept_labels import with_only_concepts
-from medmicn_short.short import folds, measure, sweep
-from medmicn_short.training import concept_stack
+from medmicn_short.audit import measures, sweep
+from medmicn_short.data.extra_tables import with_only_concepts
+from medmicn_short.metrics import cross_fitting
+from medmicn_short.training import batched
 
 BLACK_BOX = {"mitigate": "reverse", "fairness_limit": 0.02}
 CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
@@ -20,12 +21,12 @@ CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
 @pytest.fixture(autouse=True)
 def brief_audits(monkeypatch):
     """A leak shows after a few steps as well as after many, and intervals and maps play no part."""
-    monkeypatch.setattr(measure, "DRAWS", 20)
+    monkeypatch.setattr(measures, "DRAWS", 20)
     monkeypatch.setattr(naming, "_AVERAGED", 2)
     monkeypatch.setattr(naming, "_CARDS", 0)
-    recipe = sweep.Recipe(steps=15)
-    monkeypatch.setattr(sweep, "Recipe", lambda: recipe)
-    monkeypatch.setattr(concept_stack, "CONCEPT_RECIPE", replace(concept_stack.CONCEPT_RECIPE, steps=30))
+    recipe = sweep.SweepConfig(steps=15)
+    monkeypatch.setattr(sweep, "SweepConfig", lambda: recipe)
+    monkeypatch.setattr(batched, "CONCEPT_SWEEP_CONFIG", replace(batched.CONCEPT_SWEEP_CONFIG, steps=30))
 
 
 def audits(options, fold=None):
@@ -34,12 +35,12 @@ def audits(options, fold=None):
     cohort = with_only_concepts(cohort, ["blunted costophrenic angle", "basal haze", "aortic calcification"])
     options = options | {"image_size": 32, "n_scales": 3, "n_seeds": 1, "cross_fit": fold is not None}
     before = ms.audit_cohort(cohort, **options)
-    cases, table = before.evidence.cases, cohort.table.copy()
-    rows = cases.split == "test" if fold is None else cases.fold == fold
+    targets, table = before.evidence.targets, cohort.table.copy()
+    rows = targets.split == "test" if fold is None else targets.fold == fold
     for column in ["label", *cohort.concepts]:
         table.loc[rows, column] = np.random.default_rng(0).permutation(table[column][rows])
     after = ms.audit_cohort(replace(cohort, table=table), **options)
-    assert (after.evidence.cases.label != cases.label).sum() > 20
+    assert (after.evidence.targets.label != targets.label).sum() > 20
     return before, after, rows
 
 
@@ -64,11 +65,11 @@ def test_changing_test_labels_changes_no_model_threshold_or_remedy(options, fold
 
 def test_a_later_fold_owes_nothing_to_the_labels_that_it_tests(monkeypatch):
     # Patients are dealt to folds by their labels. Here they must stay where they were.
-    monkeypatch.setattr(folds, "deal_patients", lambda patient, *_: 1 + patient % 2)
+    monkeypatch.setattr(cross_fitting, "split_by_patient", lambda patient, *_: 1 + patient % 2)
     before, after, rows = audits(CONCEPTS | {"head": "fused"}, fold=1)
     for one, other in zip(deciders(before), deciders(after), strict=True):
         np.testing.assert_array_equal(one.scores[rows], other.scores[rows])
-        np.testing.assert_array_equal(one.calls[rows], other.calls[rows])
+        np.testing.assert_array_equal(one.y_pred[rows], other.y_pred[rows])
         assert one.threshold != other.threshold  # it is the first fold's, which did train on those patients
     assert before.naming.carriers.nominees[1] == after.naming.carriers.nominees[1] != ()
     assert before.mitigation.remedy.fold_choices[1] == after.mitigation.remedy.fold_choices[1]

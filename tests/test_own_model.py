@@ -17,7 +17,7 @@ from torch import nn
 
 import medmicn_short as ms
 from medmicn_short.api.jobs import FairnessReport, ShortSweep
-from medmicn_short.model.own import Normalised
+from medmicn_short.models.adapters import Normalised
 
 
 def test_a_table_of_scores_with_a_u_shaped_gap(run_report, tmp_path):

@@ -9,7 +9,7 @@ from PIL import Image
 
 import medmicn_short as ms
 from medmicn_short.data.pixels import PixelScaling, choose_scaling
-from medmicn_short.model.backbone import Backbone, describe_backbone
+from medmicn_short.models.backbones import Backbone, describe_backbone
 from medmicn_short.training.features import extract_features
 
 RAMP = np.linspace(0, 1, 32 * 32).reshape(32, 32)

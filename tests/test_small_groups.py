@@ -6,9 +6,8 @@ import pytest
 
 import medmicn_short as ms
 from medmicn_short.data.attribute import make_attribute
-from medmicn_short.short.baseline import judge_baseline
-from medmicn_short.short.cases import Cases
-from medmicn_short.short.clustered import unfairness_p
+from medmicn_short.metrics.error_tests import judge_baseline, unfairness_p
+from medmicn_short.metrics.targets import Targets
 
 
 def table_of(counts):
@@ -30,7 +29,7 @@ def report_of(table, **options):
 
 def cases_of(table, patient=None):
     patient = np.arange(len(table)) if patient is None else patient
-    return Cases(table.label.to_numpy() == 1, make_attribute(table.site), patient, np.full(len(table), "test"))
+    return Targets(table.label.to_numpy() == 1, make_attribute(table.site), patient, np.full(len(table), "test"))
 
 
 def test_a_small_group_without_errors_is_no_gap_and_no_certainty():
@@ -77,6 +76,6 @@ def test_the_audit_and_the_subgroup_findings_agree(table):
 
 def test_false_alarms_are_rare_with_a_minority_of_50_in_1000():
     rng, site = np.random.default_rng(0), np.repeat(["minority", "majority"], [50, 950])
-    cases = cases_of(pd.DataFrame({"site": site, "label": np.arange(1000) % 5 == 0}))
-    alarms = [unfairness_p(cases.label ^ (rng.random(1000) < 0.1), cases) < 0.05 for _ in range(200)]
+    targets = cases_of(pd.DataFrame({"site": site, "label": np.arange(1000) % 5 == 0}))
+    alarms = [unfairness_p(targets.label ^ (rng.random(1000) < 0.1), targets) < 0.05 for _ in range(200)]
     assert np.mean(alarms) < 0.09

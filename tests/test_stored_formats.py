@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 
 import medmicn_short as ms
-from medmicn_short.training.patients import seen_patients
+from medmicn_short.training.saving import seen_patients
 
 STORED = Path(__file__).parent / "stored"
 PER_IMAGE = ["model_1_fused_full", "model_1_rulebook_head", "model_2_audited_rulebook"]

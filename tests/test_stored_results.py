@@ -9,7 +9,7 @@ import pytest
 
 import medmicn_short as ms
 from medmicn_short.api.jobs import ShortSweep
-from medmicn_short.data.concept_labels import with_concept_labels
+from medmicn_short.data.extra_tables import with_concept_labels
 from medmicn_short.report.page import Report, Section
 
 STORED = Path(__file__).parent / "stored"

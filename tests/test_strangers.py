@@ -67,7 +67,7 @@ def test_missing_and_unreadable_files_are_named_at_once(tmp_path):
 
 
 def test_with_no_network_the_error_says_what_to_download(tmp_path):
-    code = "from medmicn_short.model.backbone import *; Backbone(describe_backbone('resnet18'))"
+    code = "from medmicn_short.models.backbones import *; Backbone(describe_backbone('resnet18'))"
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True, text=True)
     assert "hf download timm/resnet18.a1_in1k" in done.stderr

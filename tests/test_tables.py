@@ -14,7 +14,7 @@ from medmicn_short.api.cli import main
 from medmicn_short.api.parameters import Parameters, cohort_for
 from medmicn_short.core.errors import Private
 from medmicn_short.data.scores import read_score_table
-from medmicn_short.data.table import read_table
+from medmicn_short.data.tables import read_table
 
 ROWS = np.arange(24)
 CLEAN = pd.DataFrame(

@@ -14,36 +14,35 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .audited import Frozen, concepts_of
-from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
-from .groups import Names, names_of, questions_of
-from .held_out import cases_for_sweep, hold_out
+from .audited import FeatureSet, select_concepts
+from .cases import baseline_predictions, drop_unknown, make_audit_metadata, make_targets, with_folds
+from .groups import Names, make_fairness_options, resolve_names
+from .held_out import hold_out, make_sweep_targets
 from .mitigation import mitigate_audit
-from .naming import name_shortcut
+from .naming import attribute_to_concepts
 from .result import Audit, audited_groups
 from .running import check_model, run_model
 from .two_questions import with_second_question
-from ..core.device import describe_device, pick_device
-from ..core.errors import InputError, choose, listing
+from ..audit.mitigation import check_mitigation
+from ..audit.sweep import Sweep, check_sweep, join_sweeps, patient_weights, sweep_folds
+from ..audit.tuned_sweep import tuned_sweep
+from ..audit.verdict import SweepAnalysis, analyse_sweep
+from ..core.errors import InputError, format_list, validate_choice
+from ..core.settings import describe_device, pick_device
 from ..data.cohort import Cohort
 from ..data.resample import RESAMPLINGS, subsample
-from ..model.backbone import Backbone, BackboneSpec, describe_backbone
-from ..model.network import DEPTHS
-from ..model.own import OwnModel
-from ..report.check import check_notes
-from ..report.provenance import AUTOMATIC, provenance
-from ..short.cases import Cases
-from ..short.evidence import Evidence, gather_evidence
-from ..short.folds import folds_of
-from ..short.gaps import Questions
-from ..short.mitigate import check_mitigation
-from ..short.sweep import Sweep, check_sweep, join_sweeps, patient_weights, sweep_folds
-from ..short.units import tuned_sweep
+from ..metrics.cross_fitting import split_folds
+from ..metrics.subgroups import FairnessOptions
+from ..metrics.targets import Targets
+from ..models.adapters import ModelAdapter
+from ..models.backbones import Backbone, BackboneSpec, describe_backbone
+from ..models.network import DEPTHS
+from ..report.page import AUTOMATIC, check_notes, provenance
 from ..training.features import extract_features
-from ..training.tune import Course
+from ..training.fine_tuning import FineTuneConfig
 
 # %% ../../nbs/api/audit.ipynb #b643f4a6
-def _check_options(cases: Cases, given: dict[str, Any]) -> None:
+def _check_options(targets: Targets, given: dict[str, Any]) -> None:
     def any_of(*names: str) -> bool:
         return any(given[name] is not None for name in names)
 
@@ -64,26 +63,26 @@ def _check_options(cases: Cases, given: dict[str, Any]) -> None:
         and mitigate != "concepts",
         "`threshold` is for your own model's scores. Give the model, or leave it out.": not own and any_of("threshold"),
         "`resample`, `mitigate`, `threshold`, `margin`, `adjust_for` and `stratify_by` need two classes, not "
-        f"{listing(cases.classes)}. Merge some.": cases.classes and two_classes,
+        f"{format_list(targets.classes)}. Merge some.": targets.classes and two_classes,
     }
     if problems := [message for message, found in conflicts.items() if found]:
         raise InputError(problems[0])
 
 # %% ../../nbs/api/audit.ipynb #4909e6d2
 def _tuned(
-    cohort: Cohort, cases: Cases, spec: BackboneSpec | OwnModel, given: dict[str, Any]
+    cohort: Cohort, targets: Targets, spec: BackboneSpec | ModelAdapter, given: dict[str, Any]
 ) -> tuple[Sweep, list[str]]:
     sweeps, devices, augment = [], set(), "upright" if cohort.upright else "free"
-    for fold in folds_of(cases):
+    for fold in split_folds(targets):
         taught, rows = fold.part("train"), np.flatnonzero(fold.split == "train")
         lesson = cohort.table.image.tolist(), rows, taught.label, taught.attribute, patient_weights(taught.patient)
-        course = Course(spec, given["depth"], given["epochs"], augment, *lesson)
+        course = FineTuneConfig(spec, given["depth"], given["epochs"], augment, *lesson)
         sweep, used = tuned_sweep(
             course, fold, *(given[n] for n in ("n_scales", "n_seeds", "seed", "device", "scheduler"))
         )
         sweeps.append(sweep)
         devices.update(used)
-    return join_sweeps(cases, sweeps), sorted(devices)
+    return join_sweeps(targets, sweeps), sorted(devices)
 
 
 def _models_text(depth: str, trunk: str, head: str | None) -> str:
@@ -94,24 +93,26 @@ def _models_text(depth: str, trunk: str, head: str | None) -> str:
     )
 
 # %% ../../nbs/api/audit.ipynb #b1ef893c
-def _audit_own(cohort: Cohort, cases: Cases, questions: Questions, given: dict[str, Any], started: float) -> Audit:
+def _audit_own(
+    cohort: Cohort, targets: Targets, questions: FairnessOptions, given: dict[str, Any], started: float
+) -> Audit:
     own, seed, frozen_only = given["own"], given["seed"], given["depth"] == "head"
     where, size = pick_device("cpu" if given["scheduler"] else given["device"]), (given["n_scales"], given["n_seeds"])
     cohort, cautions = hold_out(cohort, own)
-    cases, devices = replace(cases, split=cohort.table.split.to_numpy(str)), [describe_device(where)]
-    sweep_cases, why_not = cases_for_sweep(cases, given["cross_fit"], frozen_only, seed)
+    targets, devices = replace(targets, split=cohort.table.split.to_numpy(str)), [describe_device(where)]
+    sweep_cases, why_not = make_sweep_targets(targets, given["cross_fit"], frozen_only, seed)
     if sweep_cases:
         check_sweep(sweep_cases, *size)
     ran = run_model(own, cohort.table.image.tolist(), cohort.classes, where)
 
-    def sweep(features: Tensor, cases: Cases) -> Evidence:
+    def sweep(features: Tensor, targets: Targets) -> SweepAnalysis:
         if frozen_only:
-            trained = sweep_folds(features, cases, *size, seed, where)[0]
+            trained = sweep_folds(features, targets, *size, seed, where)[0]
         else:
-            trained, devices[:] = _tuned(cohort, cases, own, given)
-        subject = subject_of(cohort, _models_text(given["depth"], own.title, None))
+            trained, devices[:] = _tuned(cohort, targets, own, given)
+        subject = make_audit_metadata(cohort, _models_text(given["depth"], own.title, None))
         subject = replace(subject, notes=(*check_notes(cohort), *ran.notes, *cautions), access="model")
-        return gather_evidence(trained, subject, given["min_auc"], seed)
+        return analyse_sweep(trained, subject, given["min_auc"], seed)
 
     def record() -> dict[str, Any]:
         parameters = {"dataset": cohort.name, "task": cohort.task} | given | {"own": own.title, "backbone": None}
@@ -119,7 +120,7 @@ def _audit_own(cohort: Cohort, cases: Cases, questions: Questions, given: dict[s
 
     features = ran.features if ran.features.shape[1] else None
     if ran.scores is not None:
-        check = check_model(own, ran, cohort, cases, questions, given["threshold"], seed, cautions)
+        check = check_model(own, ran, cohort, targets, questions, given["threshold"], seed, cautions)
         second = partial(sweep, ran.features)
         return with_second_question(check, features, second, record, given["cross_fit"], frozen_only)
     if features is None or sweep_cases is None:
@@ -155,7 +156,7 @@ def audit_cohort(
     adjust_for: Names = None,
     stratify_by: str | None = None,
     margin: float | None = None,
-    own: OwnModel | None = None,
+    own: ModelAdapter | None = None,
     threshold: float | None = None,
     seed: int = 0,
     device: str | None = None,
@@ -164,33 +165,35 @@ def audit_cohort(
     given = {key: value for key, value in locals().items() if key != "cohort"}
     started, where = time.perf_counter(), pick_device("cpu" if scheduler else device)
     for name, choices in {"depth": DEPTHS, "resample": RESAMPLINGS, "model": ["blackbox", "micn"]}.items():
-        given[name] = choose(name, given[name], choices)
+        given[name] = validate_choice(name, given[name], choices)
     given["mitigate"] = method = check_mitigation(mitigate, fairness_limit)
-    questions = questions_of(cohort.attributes, adjust_for, stratify_by, margin)
-    cohort = with_known(cohort, attribute := choose("attribute", attribute, cohort.attributes))
-    _check_options(cases := cases_of(cohort, attribute, attribute_kind, top_k), given)
-    keep = subsample(resample, cases.attribute, cases.positive, cases.split, gap, seed)
+    questions = make_fairness_options(cohort.attributes, adjust_for, stratify_by, margin)
+    cohort = drop_unknown(cohort, attribute := validate_choice("attribute", attribute, cohort.attributes))
+    _check_options(targets := make_targets(cohort, attribute, attribute_kind, top_k), given)
+    keep = subsample(resample, targets.attribute, targets.positive, targets.split, gap, seed)
     cohort = cohort.keep(keep, f"{(~keep).sum():,} images were left out to make the cohort {given['resample']}.")
     if own:
-        return _audit_own(cohort, cases[keep], questions, given, started)
+        return _audit_own(cohort, targets[keep], questions, given, started)
     cohort.check_trainable()
     spec = describe_backbone(backbone, image_size, stage, cohort.crop, cohort.scaling)
-    check_sweep(cases := cases[keep], n_scales, n_seeds)
-    concepts = concepts_of(cohort, head) if given["model"] == "micn" else None
-    protected = [choose("concept to protect", name, concepts.parts) for name in names_of(protect) if concepts]
+    check_sweep(targets := targets[keep], n_scales, n_seeds)
+    concepts = select_concepts(cohort, head) if given["model"] == "micn" else None
+    protected = [
+        validate_choice("concept to protect", name, concepts.parts) for name in resolve_names(protect) if concepts
+    ]
     # Training patients cannot be tested if automatic concept labels were fitted to them.
     notes, devices = [AUTOMATIC] if concepts and cohort.automatic_concepts else [], [describe_device(where)]
-    cases = with_folds(cases, cross_fit, cohort.dealt_split and given["depth"] == "head" and not notes, seed)
+    targets = with_folds(targets, cross_fit, cohort.dealt_split and given["depth"] == "head" and not notes, seed)
     if given["depth"] == "head":
         features = extract_features(cohort.table.image.tolist(), network := Backbone(spec).to(where))
-        frozen = Frozen(cohort, network, features, concepts, seed)
-        sweep, folds = sweep_folds(features, cases, n_scales, n_seeds, seed, where, concepts=concepts)
+        frozen = FeatureSet(cohort, network, features, concepts, seed)
+        sweep, folds = sweep_folds(features, targets, n_scales, n_seeds, seed, where, concepts=concepts)
     else:
-        sweep, devices = _tuned(cohort, cases, spec, given)
+        sweep, devices = _tuned(cohort, targets, spec, given)
     models = _models_text(given["depth"], f"a {spec.name} at {spec.image_size} px", concepts.head if concepts else None)
-    subject = replace(subject_of(cohort, models), notes=(*check_notes(cohort), *notes))
-    evidence = gather_evidence(sweep, subject, min_auc, seed)
-    naming = name_shortcut(frozen, folds, evidence) if concepts else None
+    subject = replace(make_audit_metadata(cohort, models), notes=(*check_notes(cohort), *notes))
+    evidence = analyse_sweep(sweep, subject, min_auc, seed)
+    naming = attribute_to_concepts(frozen, folds, evidence) if concepts else None
     mended = mitigate_audit(frozen, evidence, naming, method, fairness_limit, protected, n_seeds) if method else None
     parameters = {"dataset": cohort.name, "task": cohort.task} | given
     record = provenance(parameters, cohort.fingerprint(), where, started) | {"device": "; ".join(devices)}

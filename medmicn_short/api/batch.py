@@ -21,12 +21,11 @@ from scipy.stats import false_discovery_control
 from tqdm import tqdm
 
 from .notebooks import report_notebook
-from ..core.files import plain
+from ..core.files import to_jsonable
 from ..core.results import private_folder
 from ..data.datasets import DATA_SETS
-from ..report.page import Report, Section
-from ..report.provenance import FORMAT_VERSION, RESEARCH_USE
-from ..short.baseline import ALPHA
+from ..metrics.error_tests import ALPHA
+from ..report.page import FORMAT_VERSION, RESEARCH_USE, Report, Section
 
 # %% ../../nbs/api/batch.ipynb #bd94aa6a
 _COLUMNS = [
@@ -69,7 +68,7 @@ class Index(Report):
 
     @property
     def summary(self) -> dict[str, Any]:
-        return plain({"format_version": FORMAT_VERSION, "audits": self.audits.to_dict("records")})
+        return to_jsonable({"format_version": FORMAT_VERSION, "audits": self.audits.to_dict("records")})
 
     @property
     def sections(self) -> list[Section]:

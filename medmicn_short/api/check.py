@@ -15,23 +15,20 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .cases import prediction_table, subject_of
-from .groups import Subgroups, subgroups_of
+from .cases import make_audit_metadata, prediction_table
+from .groups import Subgroups, analyse_subgroups
 from .held_out import choose_threshold
-from ..audit.check import ModelCheck
-from ..audit.correction import Correction
+from ..audit.correction import Correction, ModelCheck
 from ..audit.model_test import LEAN_COLUMNS
-from ..core.files import plain
+from ..audit.verdict import AuditMetadata
+from ..core.files import to_jsonable
 from ..data.attribute import make_attribute, usual_kind
 from ..data.cohort import Cohort
-from ..report.audit_classes import class_results
-from ..report.audit_text import audit_limits, cases_section
+from ..metrics.subgroups import FairnessOptions
+from ..metrics.targets import Targets
+from ..report.audit import audit_limits, cases_section, class_results
 from ..report.own_model import own_answer, own_evidence, own_summary
-from ..report.page import Report, Section
-from ..report.provenance import provenance_section
-from ..short.cases import Cases
-from ..short.evidence import Subject
-from ..short.gaps import Questions
+from ..report.page import Report, Section, provenance_section
 
 # %% ../../nbs/api/check.ipynb #3905fb81
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,8 +37,8 @@ class ScoreAudit(Report):
 
     cohort: Cohort
     result: ModelCheck
-    subject: Subject
-    questions: Questions
+    subject: AuditMetadata
+    questions: FairnessOptions
     why_threshold: str
     cautions: Sequence[str] = ()  # what was assumed, for the first screen
     reading: Section | None = None  # how the model was run, if we ran it
@@ -51,7 +48,9 @@ class ScoreAudit(Report):
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
-        return plain(own_summary(self.result, self.subject, self.questions.margin)) | {"provenance": self.provenance}
+        return to_jsonable(own_summary(self.result, self.subject, self.questions.margin)) | {
+            "provenance": self.provenance
+        }
 
     @property
     def correction(self) -> Correction:
@@ -68,10 +67,10 @@ class ScoreAudit(Report):
 
     @cached_property
     def subgroups(self) -> Subgroups:
-        check, attribute = self.result, self.result.cases.attribute
+        check, attribute = self.result, self.result.targets.attribute
         said = check.scores.T, check.y_pred, "Your model on the test patients"
-        return subgroups_of(
-            self.cohort, check.cases.split == "test", *said, self.questions, {attribute.name: attribute.kind}
+        return analyse_subgroups(
+            self.cohort, check.targets.split == "test", *said, self.questions, {attribute.name: attribute.kind}
         )
 
     @property
@@ -82,7 +81,7 @@ class ScoreAudit(Report):
             "leans": check.test.leans[LEAN_COLUMNS],
             "groups": self.subgroups.table,
         }
-        tables |= {"classes": class_results(check.cases, check.errors)} if check.cases.classes else {}
+        tables |= {"classes": class_results(check.targets, check.errors)} if check.targets.classes else {}
         return tables if check.comparison is None else tables | {"correction": check.comparison}
 
     @cached_property
@@ -104,18 +103,18 @@ def sections_around(audit: ScoreAudit, sweep: Sequence[Section], provenance: dic
         *own_evidence(check, subject),
         audit.subgroups.section(),
         *sweep,
-        cases_section(subject, check.cases, check.errors),
-        audit_limits(check.cases.attribute.name, scope),
+        cases_section(subject, check.targets, check.errors),
+        audit_limits(check.targets.attribute.name, scope),
         provenance_section(provenance),
     ]
 
 # %% ../../nbs/api/check.ipynb #3b2e0d2b
 def check_scores(
     cohort: Cohort,
-    cases: Cases,
+    targets: Targets,
     scores: np.ndarray,
     features: np.ndarray | None,
-    questions: Questions,
+    questions: FairnessOptions,
     *,
     access: str,
     threshold: float | None = None,
@@ -123,7 +122,7 @@ def check_scores(
     cautions: Sequence[str] = (),
 ) -> ScoreAudit:
     """The audit of `scores` (images, classes) and any `features`, on the test split of `cohort`."""
-    names, test = [name for name in questions.confounders if name != cases.attribute.name], cases.split == "test"
+    names, test = [name for name in questions.confounders if name != targets.attribute.name], targets.split == "test"
     known = cohort.table[names]
     tested = test & known.notna().all(axis=1).to_numpy()
     varying = [name for name in names if known[name][tested].nunique() > 1]
@@ -131,7 +130,11 @@ def check_scores(
     notes = [f"{name} does not vary, so it was not adjusted for." for name in names if name not in varying]
     if left_out := (test & ~tested).sum():
         notes.append(f"{left_out:,} images with an unknown confounder were left out of the test of the lean.")
-    threshold, why = (np.nan, "") if cases.classes else choose_threshold(scores[:, 1], cases, threshold)
-    check = ModelCheck(cases, cohort.classes, scores, features, threshold, tested, confounders, seed, access == "model")
-    subject = replace(subject_of(cohort, "your model"), access=access, notes=(*cohort.notes, *cautions, *notes))
+    threshold, why = (np.nan, "") if targets.classes else choose_threshold(scores[:, 1], targets, threshold)
+    check = ModelCheck(
+        targets, cohort.classes, scores, features, threshold, tested, confounders, seed, access == "model"
+    )
+    subject = replace(
+        make_audit_metadata(cohort, "your model"), access=access, notes=(*cohort.notes, *cautions, *notes)
+    )
     return ScoreAudit(cohort, check, subject, questions, why, cautions)

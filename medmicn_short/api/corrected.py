@@ -15,8 +15,8 @@ from .classifier import Paths
 from .own import Model, open_model
 from .running import run_model
 from ..audit.correction import Correction, load_correction
-from ..core.device import pick_device
 from ..core.errors import InputError
+from ..core.settings import pick_device
 
 # %% ../../nbs/api/corrected.ipynb #46e469c4
 def predict_corrected(

@@ -12,21 +12,21 @@ from typing import Any
 
 import torch
 
-from .cases import baseline_predictions, cases_of, subject_of, with_folds, with_known
+from .cases import baseline_predictions, drop_unknown, make_audit_metadata, make_targets, with_folds
 from .check import check_scores
-from .groups import questions_of
+from .groups import make_fairness_options
 from .held_out import hold_out
 from .result import Audit, audited_groups
 from .two_questions import with_second_question
-from ..core.device import pick_device
+from ..audit.sweep import run_sweep
+from ..audit.verdict import SweepAnalysis, analyse_sweep
 from ..core.errors import InputError
 from ..core.files import digest
-from ..data.arrays import array_cohort, as_features, as_scores, name_of
-from ..data.table import same_index
-from ..report.provenance import provenance
-from ..short.cases import Cases
-from ..short.evidence import Evidence, gather_evidence
-from ..short.sweep import run_sweep
+from ..core.settings import pick_device
+from ..data.scores import array_cohort, as_features, as_scores, get_name
+from ..data.tables import same_index
+from ..metrics.targets import Targets
+from ..report.page import provenance
 
 # %% ../../nbs/api/embeddings.ipynb #d1359b7c
 def shortcut_test(
@@ -59,7 +59,7 @@ def shortcut_test(
     started, where, x = time.perf_counter(), pick_device(device), torch.tensor(as_features(features))
     columns = {"label": label, "attribute": attribute, "patient": patient, "split": split}
     same_index(columns | {"features": features, "scores": scores})
-    name, reading = attribute_name or name_of(attribute, "attribute"), {"positive": positive, "uncertain": uncertain}
+    name, reading = attribute_name or get_name(attribute, "attribute"), {"positive": positive, "uncertain": uncertain}
     cohort = array_cohort(
         "embeddings", len(x), label, [(name, attribute)], patient, split, seed=seed, blank=blank, **reading
     )
@@ -68,15 +68,15 @@ def shortcut_test(
     if threshold is not None and scores is None:
         raise InputError("`threshold` is for your model's `scores`. Give them too, or leave it out.")
     given = None if scores is None else as_scores(scores, cohort.classes, len(x))
-    cohort, questions = with_known(cohort, name), questions_of([], None, None, margin)
+    cohort, questions = drop_unknown(cohort, name), make_fairness_options([], None, None, margin)
     cohort, cautions = (cohort, []) if given is None else hold_out(cohort)
-    rows, cases = cohort.table.image.astype(int).tolist(), cases_of(cohort, name, attribute_kind, top_k)
+    rows, targets = cohort.table.image.astype(int).tolist(), make_targets(cohort, name, attribute_kind, top_k)
     x = x if len(cohort) == len(x) else x[rows]
 
-    def sweep(cases: Cases) -> Evidence:
-        subject = subject_of(cohort, "small models trained on the embeddings given, which stay frozen")
-        trained = run_sweep(x, cases, n_scales, n_seeds, seed, where)
-        return gather_evidence(trained, replace(subject, access="embeddings"), min_auc, seed)
+    def sweep(targets: Targets) -> SweepAnalysis:
+        subject = make_audit_metadata(cohort, "small models trained on the embeddings given, which stay frozen")
+        trained = run_sweep(x, targets, n_scales, n_seeds, seed, where)
+        return analyse_sweep(trained, replace(subject, access="embeddings"), min_auc, seed)
 
     def record() -> dict[str, Any]:
         settings = {"top_k": top_k, "n_scales": n_scales, "n_seeds": n_seeds, "min_auc": min_auc, "seed": seed}
@@ -85,9 +85,9 @@ def shortcut_test(
 
     if given is not None:
         asked: dict[str, Any] = {"access": "embeddings", "threshold": threshold, "seed": seed, "cautions": cautions}
-        check = check_scores(cohort, cases, given[rows], x.numpy(), questions, **asked)
+        check = check_scores(cohort, targets, given[rows], x.numpy(), questions, **asked)
         return with_second_question(check, x, sweep, record, cross_fit)
     cohort.check_trainable()
-    evidence = sweep(with_folds(cases, cross_fit, cohort.dealt_split, seed))
+    evidence = sweep(with_folds(targets, cross_fit, cohort.dealt_split, seed))
     groups = audited_groups(cohort, evidence, questions)
     return Audit(evidence, baseline_predictions(cohort, evidence), record(), subgroups=groups)

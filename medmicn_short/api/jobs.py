@@ -15,26 +15,26 @@ import numpy as np
 from pydantic import Field
 
 from .audit import audit_cohort
-from .cases import with_known
-from .evaluate import Evaluation, evaluate_classifier
-from .fairness import Fairness, fairness_of, read_scores
-from .groups import questions_of
-from .label import Labelling, label_concepts
+from .cases import drop_unknown
+from .classifier import train_classifier
+from .evaluation import Evaluation, evaluate_classifier
+from .fairness import Fairness, assess_fairness, read_scores
+from .groups import make_fairness_options
+from .labelling import Labelling, label_concepts
 from .own import audit_model
 from .parameters import Parameters, cohort_for
 from .result import Audit
-from .train import train_classifier
-from ..concepts.examples import draw_examples
+from ..concepts.from_examples import draw_examples
 from ..concepts.generate import generate_concepts
 from ..concepts.sets import ConceptSet, shipped_set_for
-from ..core.errors import InputError, choose, fold
+from ..core.errors import InputError, normalise_name, validate_choice
 from ..core.results import safekeeping
 from ..data.cohort import Cohort, class_titles
-from ..data.external import with_test_table
+from ..data.extra_tables import with_test_table
 
 # %% ../../nbs/api/jobs.ipynb #17a55328
 def _distinct(*names: str | None) -> list[str]:
-    return list({fold(name): name for name in names if name}.values())
+    return list({normalise_name(name): name for name in names if name}.values())
 
 
 class ShortSweep(Parameters):
@@ -84,7 +84,7 @@ class ShortSweep(Parameters):
         wanted = _distinct(self.attribute, *self.adjust_for or [], self.stratify_by)
         started, cohort, options = time.perf_counter(), cohort_for(self, wanted), self.arguments_of(audit_cohort)
         if self.test_table:
-            attributes = [choose("attribute", name, cohort.attributes) for name in wanted]
+            attributes = [validate_choice("attribute", name, cohort.attributes) for name in wanted]
             reading = self.model_dump(include={"image", "patient", "mask", "where", "blank"}, exclude_none=True)
             cohort = with_test_table(cohort, self.test_table, attributes, self.uncertain, **reading)
         if not self.checkpoint:
@@ -183,21 +183,21 @@ class FairnessReport(Parameters):
             return read_scores(self.table, self.score, self.task or "label", wanted, **reading)
         cohort = cohort_for(self, wanted)
         names = (
-            tuple(choose("attribute", name, cohort.attributes) for name in wanted)
+            tuple(validate_choice("attribute", name, cohort.attributes) for name in wanted)
             if self.attributes
             else cohort.attributes
         )
         options = self.model_dump(include={"backbone", "image_size", "seed", "device"})
         audit = audit_cohort(cohort, *names[:1], n_scales=3, n_seeds=1, **options)
         assert audit.evidence
-        tested = audit.evidence.cases.split == "test"
+        tested = audit.evidence.targets.split == "test"
         note = "No table of scores was given. These are a small model's, on patients that it was not trained on."
-        cohort = replace(with_known(cohort, names[0]), attributes=names).keep(tested, note)
+        cohort = replace(drop_unknown(cohort, names[0]), attributes=names).keep(tested, note)
         return cohort, audit.predictions.score[tested].to_numpy(float)
 
     def run(self) -> Fairness:
         """Report, and save to `out_dir`."""
         started = time.perf_counter()
         cohort, scores = self._scored(_distinct(*self.attributes or [], *self.adjust_for or [], self.stratify_by))
-        questions = questions_of(cohort.attributes, self.adjust_for, self.stratify_by, self.margin)
-        return self.deliver(fairness_of(cohort, scores, self.threshold, questions), started)
+        questions = make_fairness_options(cohort.attributes, self.adjust_for, self.stratify_by, self.margin)
+        return self.deliver(assess_fairness(cohort, scores, self.threshold, questions), started)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import medmicn_short
-from ..core.errors import InputError, listing
+from ..core.errors import InputError, format_list
 
 # %% ../../nbs/api/notebooks.ipynb #7a56c10d
 REPORTS = ("short_sweep", "train_micn", "label_concepts", "fairness_report", "tutorial")
@@ -41,6 +41,6 @@ def copy_notebooks(folder: str | Path) -> list[Path]:
     """Copy the reports and the tutorial into `folder`."""
     copies = {report_notebook(name): Path(folder).expanduser() / f"{name}.ipynb" for name in REPORTS}
     if changed := [copy for ours, copy in copies.items() if copy.exists() and copy.read_bytes() != ours.read_bytes()]:
-        raise InputError(f"{listing(changed)} would be overwritten. Choose another folder, or move them.")
+        raise InputError(f"{format_list(changed)} would be overwritten. Choose another folder, or move them.")
     Path(folder).expanduser().mkdir(parents=True, exist_ok=True)
     return [shutil.copyfile(ours, copy) for ours, copy in copies.items()]

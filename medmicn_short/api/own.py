@@ -16,19 +16,16 @@ from torch import Tensor, nn
 
 from .audit import audit_cohort
 from .classifier import Classifier, load_model, reading_images
-from .groups import names_of
+from .groups import resolve_names
 from .result import Audit
-from ..core.errors import InputError, choose, listing
+from ..core.errors import InputError, format_list, validate_choice
 from ..data.cohort import Cohort
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
-from ..model.activation import ACTIVATIONS
-from ..model.architectures import rebuild
-from ..model.backbone import Backbone
-from ..model.checkpoints import read_checkpoint
-from ..model.external import function_model, onnx_model
-from ..model.hugging_face import hugging_face_model, is_hugging_face
-from ..model.own import OwnModel
-from ..model.preparation import Preparation
+from ..models.adapters import ModelAdapter
+from ..models.backbones import Backbone
+from ..models.checkpoints import read_checkpoint, rebuild
+from ..models.external import Preparation, function_model, hugging_face_model, is_hugging_face, onnx_model
+from ..models.outputs import ACTIVATIONS
 
 # %% ../../nbs/api/own.ipynb #1a4bd754
 Model: TypeAlias = nn.Module | Classifier | str | Path | Callable[[Any], Any]
@@ -38,17 +35,17 @@ def _windows(backbone: Backbone, paths: Sequence[str]) -> Tensor:
     return backbone.window(backbone.read(paths)).cpu()
 
 
-def _ours(model: Classifier, classes: Sequence[str], layer: str | None) -> OwnModel:
+def _ours(model: Classifier, classes: Sequence[str], layer: str | None) -> ModelAdapter:
     if set(classes) != set(model.classes):
-        raise InputError(f"The model knows {listing(model.classes)}, but the cohort has {listing(classes)}.")
+        raise InputError(f"The model knows {format_list(model.classes)}, but the cohort has {format_list(classes)}.")
     title, output = f"your model of {model.origin.dataset}", model.classes.index(classes[-1])
-    own = OwnModel(model.network, layer or "neck", partial(_windows, model.network.backbone), title, output)
+    own = ModelAdapter(model.network, layer or "neck", partial(_windows, model.network.backbone), title, output)
     own.activation, own.output_names, own.seen = "softmax", model.classes, model.origin.patients
     own.trained_on = model.origin.dataset
     return own
 
 
-def _from_checkpoint(name: str, path: Path, layer: str | None, preparation: Preparation) -> OwnModel:
+def _from_checkpoint(name: str, path: Path, layer: str | None, preparation: Preparation) -> ModelAdapter:
     checkpoint, size = read_checkpoint(path), preparation.image_size
     if is_hugging_face(name):
         own = hugging_face_model(name, layer, preparation, checkpoint)
@@ -56,7 +53,7 @@ def _from_checkpoint(name: str, path: Path, layer: str | None, preparation: Prep
         built = rebuild(name, checkpoint, size or preparation.prepared_size())
         read, how = preparation.reader(built.size, built.mean, built.std, built.channels)
         title = f"your {name} from {built.library} ({how}; up to {layer or 'its last linear layer'})"
-        own = OwnModel(built.network, layer, read, title, head=built.head)
+        own = ModelAdapter(built.network, layer, read, title, head=built.head)
         own.notes = built.notes
     own.output_names = checkpoint.classes
     return own
@@ -66,7 +63,7 @@ def _is_onnx(path: Any) -> bool:
     return isinstance(path, str | Path) and Path(path).suffix.lower() == ".onnx"
 
 
-def _adapt(model: Model, layer: str | None, weights: str | Path | None, how: Preparation) -> OwnModel | Classifier:
+def _adapt(model: Model, layer: str | None, weights: str | Path | None, how: Preparation) -> ModelAdapter | Classifier:
     if weights and not isinstance(model, str):
         raise InputError("`weights` goes with an architecture's name. A module or a saved model has its own.")
     if weights and not (_is_onnx(weights) or Path(weights).expanduser().is_dir()):
@@ -75,7 +72,7 @@ def _adapt(model: Model, layer: str | None, weights: str | Path | None, how: Pre
     if isinstance(model, nn.Module) and not isinstance(model, torch.jit.ScriptModule):
         read, words = how.reader()
         title = f"your {type(model).__name__} ({words}; up to {layer or 'its last linear layer'})"
-        return OwnModel(model, layer, read, title)
+        return ModelAdapter(model, layer, read, title)
     if callable(model):
         if layer is not None:
             raise InputError("A function or a TorchScript module has no `layer` that we can read. Leave it out.")
@@ -109,7 +106,7 @@ def open_model(
     classes: Sequence[str] | None = None,
     scaling: PixelScaling = DEFAULT_SCALING,
     images: Sequence[str] = (),
-) -> OwnModel:
+) -> ModelAdapter:
     """Any model that `audit_model` takes, with the same arguments, ready to be run on image files.
 
     `classes`, `scaling` and the paths of the `images` are the cohort's.
@@ -127,8 +124,8 @@ def open_model(
         own.notes = tuple(notes)
         return own
     own.output = output
-    own.activation = own.activation if activation is None else choose("activation", activation, ACTIVATIONS)
-    own.output_names = own.output_names if output_names is None else tuple(map(str, names_of(output_names)))
+    own.activation = own.activation if activation is None else validate_choice("activation", activation, ACTIVATIONS)
+    own.output_names = own.output_names if output_names is None else tuple(map(str, resolve_names(output_names)))
     return own
 
 # %% ../../nbs/api/own.ipynb #fe8cc3e9

@@ -15,14 +15,14 @@ from typing import Any, ClassVar, Self, TypeVar
 from IPython.display import clear_output
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from ..core.errors import InputError, choose
+from ..core.errors import InputError, validate_choice
 from ..core.results import check_writable
 from ..core.settings import folder_setting
 from ..data.cohort import Cohort
-from ..data.concept_labels import with_concept_labels, with_only_concepts
 from ..data.datasets import DATA_SETS, load_cohort
-from ..data.table import read_cells
-from ..data.where import filter_rows
+from ..data.extra_tables import with_concept_labels, with_only_concepts
+from ..data.row_filter import filter_rows
+from ..data.tables import read_cells
 from ..report.page import Report
 
 # %% ../../nbs/api/parameters.ipynb #8b2d9258
@@ -38,7 +38,7 @@ def _given(namespace: Mapping[str, Any], fields: Collection[str]) -> dict[str, A
             if plain or isinstance(value, tuple) or name not in _EVERYDAY_NAMES:
                 given[name] = value
         elif plain and not name.startswith(("_", "PAPERMILL_")) and name not in ("In", "Out"):
-            raise InputError(f"Unknown parameter '{name}'. Write it as '{choose('parameter', name, fields)}'.")
+            raise InputError(f"Unknown parameter '{name}'. Write it as '{validate_choice('parameter', name, fields)}'.")
     return {name: value for name, value in given.items() if value not in (None, "")}
 
 # %% ../../nbs/api/parameters.ipynb #fe4f69c5
@@ -132,7 +132,7 @@ def dataset_name(parameters: Parameters) -> str | None:
         return None
     usual = parameters.usual_dataset
     configured = usual if usual and folder_setting(f"{usual}_dir", parameters.data_dir) else None
-    return choose("data set", parameters.dataset or configured or "phantom", DATA_SETS)
+    return validate_choice("data set", parameters.dataset or configured or "phantom", DATA_SETS)
 
 # %% ../../nbs/api/parameters.ipynb #7e10b737
 _FOR_TABLES = {"positive", "from_header", "window", "bit_depth"}
@@ -142,7 +142,7 @@ _FOR_DATA_SETS = {"official_split", "boxes", "patients", "association"}
 
 def _named_cohort(p: Parameters, name: str, attributes: Sequence[str]) -> Cohort:
     for attribute in attributes:
-        choose(f"{name} attribute", attribute, DATA_SETS[name].attributes)
+        validate_choice(f"{name} attribute", attribute, DATA_SETS[name].attributes)
     unfit = _FOR_TABLES if getattr(p, "test_table", None) else _FOR_TABLES | _COLUMNS
     if given := [key for key in sorted(unfit) if getattr(p, key)]:
         raise InputError(f"`{given[0]}` is for your own `table`, not a named data set. Leave it out.")

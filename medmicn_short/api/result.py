@@ -17,40 +17,40 @@ import pandas as pd
 from scipy.special import expit, softmax
 
 from .check import ScoreAudit, sections_around
-from .groups import Subgroups, subgroups_of
+from .groups import Subgroups, analyse_subgroups
 from .mitigation import Mitigation
-from .naming import Naming
-from ..core.files import plain
+from .naming import ConceptAttribution
+from ..audit.verdict import SweepAnalysis
+from ..core.files import to_jsonable
 from ..data.cohort import Cohort
-from ..report.audit_classes import class_table
-from ..report.audit_figures import figure_sections
-from ..report.audit_summary import SWEEP_KEYS, audit_summary
-from medmicn_short.report.audit_text import (
+from ..metrics.fairness import unfairness
+from ..metrics.subgroups import FairnessOptions
+from medmicn_short.report.audit import (
     SECOND_QUESTION,
-    answer_section,
+    SWEEP_KEYS,
+    audit_answer_section,
+    audit_summary,
+    class_table,
     data_section,
     limits_section,
     second_question_section,
     statistics_section,
 )
+from ..report.audit_figures import figure_sections
 from ..report.carriers import carriers_answer, carriers_summary
 from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary
-from ..report.page import Report, Section
-from ..report.provenance import provenance_section
-from ..short.evidence import Evidence
-from ..short.fairness import unfairness
-from ..short.gaps import Questions
+from ..report.page import Report, Section, provenance_section
 
 # %% ../../nbs/api/result.ipynb #371c035f
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Report):
     """The result of a shortcut test: of a sweep, of the user's model, or of both."""
 
-    evidence: Evidence | None  # the sweep's; None if there was nothing to train it on
+    evidence: SweepAnalysis | None  # the sweep's; None if there was nothing to train it on
     predictions: pd.DataFrame  # of the user's model or else the baseline: image, patient, split, label, predicted, …
     provenance: dict[str, Any]
     mitigation: Mitigation | None = None
-    naming: Naming | None = None
+    naming: ConceptAttribution | None = None
     subgroups: Subgroups | None = None
     check: ScoreAudit | None = None  # the audit of the user's model, whose verdict is then this one's
     cautions: Sequence[str] = ()  # for the first screen, or why there is no sweep
@@ -63,7 +63,7 @@ class Audit(Report):
         found = audit_summary(self.evidence) if self.evidence else dict.fromkeys(SWEEP_KEYS)
         return (
             (_beside_sweep(self.check, found) if self.check else found)
-            | plain({**named, "mitigation": mitigation, "fairness": self.subgroups and self.subgroups.findings})
+            | to_jsonable({**named, "mitigation": mitigation, "fairness": self.subgroups and self.subgroups.findings})
             | {"provenance": self.provenance}
         )
 
@@ -82,7 +82,7 @@ class Audit(Report):
     def tables(self) -> dict[str, pd.DataFrame]:
         tables: dict[str, pd.DataFrame | None] = {"models": self.models, "predictions": self.predictions}
         tables["groups"] = self.subgroups and self.subgroups.table
-        if self.evidence and self.evidence.cases.classes:
+        if self.evidence and self.evidence.targets.classes:
             tables["classes"] = class_table(self.evidence)
         if naming := self.naming:
             tables |= {"carriers": naming.carriers.parts, "rules": naming.rules, "changed": naming.changed}
@@ -103,9 +103,9 @@ class Audit(Report):
 def _sweep_sections(audit: Audit) -> list[Section]:
     evidence, naming, done = audit.evidence, audit.naming, audit.mitigation
     assert evidence
-    through = [carriers_answer(naming.carriers, evidence.cases.attribute.name)] if naming else []
+    through = [carriers_answer(naming.carriers, evidence.targets.attribute.name)] if naming else []
     return [
-        answer_section(evidence, [*through, *audit.cautions]),
+        audit_answer_section(evidence, [*through, *audit.cautions]),
         *figure_sections(evidence),
         *([audit.subgroups.section()] if audit.subgroups else []),
         *(naming.sections(evidence) if naming else []),
@@ -126,9 +126,9 @@ def _own_sections(audit: Audit, check: ScoreAudit) -> list[Section]:
 
 
 def _beside_sweep(check: ScoreAudit, sweep: dict[str, Any]) -> dict[str, Any]:
-    own, cases = check.summary, check.result.cases
-    test, calls = cases.part("test"), check.result.errors.calls[cases.split == "test"]
-    gap = unfairness(calls[None], test.label, test.attribute, np.ones((1, len(calls)))).item() if own["auc"] else None
+    own, targets = check.summary, check.result.targets
+    test, y_pred = targets.part("test"), check.result.errors.y_pred[targets.split == "test"]
+    gap = unfairness(y_pred[None], test.label, test.attribute, np.ones((1, len(y_pred)))).item() if own["auc"] else None
     measures = {key: own[key] for key in ("threshold", "auc", "p_unfair")} | {"unfairness": gap}
     measures["encoding_error"] = (sweep.get("own_model") or {}).get("encoding_error")
     moved = sweep["verdict"] and {
@@ -136,16 +136,16 @@ def _beside_sweep(check: ScoreAudit, sweep: dict[str, Any]) -> dict[str, Any]:
     }
     if moved:
         moved |= {key: sweep["cohort"][key] for key in ("test_patients", "cross_fitted")}
-    return sweep | own | plain({"own_model": measures, "sweep": moved})
+    return sweep | own | to_jsonable({"own_model": measures, "sweep": moved})
 
 # %% ../../nbs/api/result.ipynb #a9e69614
-def audited_groups(cohort: Cohort, evidence: Evidence, questions: Questions) -> Subgroups:
+def audited_groups(cohort: Cohort, evidence: SweepAnalysis, questions: FairnessOptions) -> Subgroups:
     """The subgroups of an audit's test patients."""
-    cases, scores = evidence.cases, evidence.baseline.scores
-    asked = questions, {cases.attribute.name: cases.attribute.kind}
+    targets, scores = evidence.targets, evidence.baseline.scores
+    asked = questions, {targets.attribute.name: targets.attribute.kind}
     said = (
         (softmax(scores, 0), scores.argmax(0))
-        if cases.classes
-        else (expit([-scores, scores]), 1 * evidence.baseline.calls)
+        if targets.classes
+        else (expit([-scores, scores]), 1 * evidence.baseline.y_pred)
     )
-    return subgroups_of(cohort, cases.split == "test", *said, "The baseline on the test patients", *asked)
+    return analyse_subgroups(cohort, targets.split == "test", *said, "The baseline on the test patients", *asked)

@@ -16,12 +16,11 @@ from torch import Tensor
 from .check import ScoreAudit, check_scores
 from ..core.files import digest
 from ..data.cohort import Cohort, class_titles
-from ..model.own import OwnModel, class_probabilities
-from ..report.check import check_notes
-from ..report.lean import prepared_plot
-from ..report.page import Block, Section
-from ..short.cases import Cases
-from ..short.gaps import Questions
+from ..metrics.subgroups import FairnessOptions
+from ..metrics.targets import Targets
+from ..models.adapters import ModelAdapter, class_probabilities
+from ..report.own_model import prepared_plot
+from ..report.page import Block, Section, check_notes
 from ..training.features import own_outputs, weights_digest
 
 # %% ../../nbs/api/running.ipynb #3edcc921
@@ -36,7 +35,7 @@ class ModelRun:
     model: str  # a digest of its weights, its preprocessing and how its outputs were read
 
 
-def run_model(own: OwnModel, paths: Sequence[str], classes: Sequence[str], device: torch.device) -> ModelRun:
+def run_model(own: ModelAdapter, paths: Sequence[str], classes: Sequence[str], device: torch.device) -> ModelRun:
     """Run `own` on the images at `paths`."""
     features, stages, outputs = own_outputs(paths, own.to(device))
     scores, reading = class_probabilities(outputs, own.cpu(), classes)
@@ -45,11 +44,11 @@ def run_model(own: OwnModel, paths: Sequence[str], classes: Sequence[str], devic
 
 # %% ../../nbs/api/running.ipynb #42606f03
 def check_model(
-    own: OwnModel,
+    own: ModelAdapter,
     ran: ModelRun,
     cohort: Cohort,
-    cases: Cases,
-    questions: Questions,
+    targets: Targets,
+    questions: FairnessOptions,
     threshold: float | None,
     seed: int,
     cautions: Sequence[str],
@@ -61,11 +60,19 @@ def check_model(
         replace(cohort, notes=tuple(check_notes(cohort))),
     )
     audit = check_scores(
-        noted, cases, ran.scores, features, questions, access="model", threshold=threshold, seed=seed, cautions=cautions
+        noted,
+        targets,
+        ran.scores,
+        features,
+        questions,
+        access="model",
+        threshold=threshold,
+        seed=seed,
+        cautions=cautions,
     )
-    shown = cohort.table[cases.split == "test"].drop_duplicates("patient").groupby("label").head(2).head(4)
+    shown = cohort.table[targets.split == "test"].drop_duplicates("patient").groupby("label").head(2).head(4)
     titles = dict(zip(cohort.classes, class_titles(cohort.task, cohort.classes), strict=True))
-    scores = ran.scores[shown.index, cases.label[shown.index] if cases.classes else 1]
+    scores = ran.scores[shown.index, targets.label[shown.index] if targets.classes else 1]
     words = [f"{titles[label]}: score {score:.2f}" for label, score in zip(shown.label, scores, strict=True)]
     blocks: list[Block] = [
         f"We ran {own.title}.",

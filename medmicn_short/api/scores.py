@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from .cases import cases_of, with_known
+from .cases import drop_unknown, make_targets
 from .check import ScoreAudit, check_scores
-from .groups import questions_of
+from .groups import make_fairness_options
 from .held_out import hold_out
 from ..core.errors import InputError
 from ..core.files import digest
-from ..data.arrays import array_cohort, as_features, as_scores, name_of, named_columns
-from ..data.table import same_index
-from ..report.provenance import provenance
+from ..data.scores import array_cohort, as_features, as_scores, get_name, named_columns
+from ..data.tables import same_index
+from ..report.page import provenance
 
 # %% ../../nbs/api/scores.ipynb #c302c927
 def audit_scores(
@@ -59,7 +59,7 @@ def audit_scores(
     started, confounders = time.perf_counter(), named_columns(adjust_for, "confounder")
     columns = {"label": label, "attribute": attribute, "patient": patient, "scores": scores, "features": features}
     same_index(columns | {f"adjust_for ({title})": values for title, values in confounders})
-    name, count = attribute_name or name_of(attribute, "attribute"), len(scores)
+    name, count = attribute_name or get_name(attribute, "attribute"), len(scores)
     reading = {"positive": positive, "uncertain": uncertain, "blank": blank}
     cohort = array_cohort("scores", count, label, [(name, attribute), *confounders], patient, None, **reading)
     given, x = as_scores(scores, cohort.classes, count), None if features is None else as_features(features)
@@ -67,12 +67,12 @@ def audit_scores(
         raise InputError(f"`features` has {len(x):,} rows, and `scores` has {count:,}.")
     if threshold is not None and len(cohort.classes) > 2:
         raise InputError("`threshold` needs two classes. Of more, the likeliest is the prediction.")
-    cohort, cautions = hold_out(with_known(cohort, name))
+    cohort, cautions = hold_out(drop_unknown(cohort, name))
     rows, questions = (
         cohort.table.image.astype(int),
-        questions_of(cohort.attributes, cohort.attributes[1:], None, margin),
+        make_fairness_options(cohort.attributes, cohort.attributes[1:], None, margin),
     )
-    data = cases_of(cohort, name, attribute_kind), given[rows], x if x is None or len(rows) == count else x[rows]
+    data = make_targets(cohort, name, attribute_kind), given[rows], x if x is None or len(rows) == count else x[rows]
     access = "scores" if x is None else "embeddings"
     audit = check_scores(cohort, *data, questions, access=access, threshold=threshold, seed=seed, cautions=cautions)
     settings, key = {"threshold": threshold, "seed": seed, **vars(questions)}, digest(given, x, cohort.table.to_csv())

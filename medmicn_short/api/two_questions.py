@@ -13,11 +13,11 @@ from typing import Any
 from torch import Tensor
 
 from .check import ScoreAudit
-from .held_out import cases_for_sweep
+from .held_out import make_sweep_targets
 from .result import Audit
-from ..short.cases import Cases
-from ..short.evidence import Evidence
-from ..short.placed import place
+from ..audit.measures import evaluate_model
+from ..audit.verdict import SweepAnalysis
+from ..metrics.targets import Targets
 
 # %% ../../nbs/api/two_questions.ipynb #176f7d56
 NO_FEATURES = "The sweep was left out: your model gives no features to train on."
@@ -26,20 +26,22 @@ NO_FEATURES = "The sweep was left out: your model gives no features to train on.
 def with_second_question(
     check: ScoreAudit,
     features: Tensor | None,
-    sweep: Callable[[Cases], Evidence],
+    sweep: Callable[[Targets], SweepAnalysis],
     record: Callable[[], dict[str, Any]],
     cross_fit: bool | None,
     usual: bool = True,
 ) -> Audit:
     """`check`, beside the `sweep` of its `features` if there are enough patients. `record` gives the provenance."""
     own, evidence = check.result, None
-    cases, notes = (None, [NO_FEATURES]) if features is None else cases_for_sweep(own.cases, cross_fit, usual, own.seed)
-    if cases and features is not None:
-        evidence = sweep(cases)
-        if not cases.classes:
-            placed = place(own.scores[:, 1], own.threshold, features, cases)
+    targets, notes = (
+        (None, [NO_FEATURES]) if features is None else make_sweep_targets(own.targets, cross_fit, usual, own.seed)
+    )
+    if targets and features is not None:
+        evidence = sweep(targets)
+        if not targets.classes:
+            placed = evaluate_model(own.scores[:, 1], own.threshold, features, targets)
             measured = Audit(None, check.predictions, {}, check=check).summary["own_model"]
             same = {key: measured[key] for key in ("auc", "unfairness") if measured[key] is not None}
-            evidence = replace(evidence, own=replace(placed, tested=own.cases.split == "test", **same))
+            evidence = replace(evidence, own=replace(placed, tested=own.targets.split == "test", **same))
     check.provenance.update(record())
     return Audit(evidence, check.predictions, check.provenance, subgroups=check.subgroups, check=check, cautions=notes)

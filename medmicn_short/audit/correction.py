@@ -4,11 +4,13 @@
 
 # %% auto #0
 __all__ = ['CORRECTION_FORMAT', 'ClassCorrection', 'fit_class', 'Correction', 'to_probabilities', 'load_correction',
-           'fit_correction', 'compare_scores']
+           'fit_correction', 'compare_scores', 'ModelCheck']
 
-# %% ../../nbs/audit/correction.ipynb #a0bd832e
+# %% ../../nbs/audit/correction.ipynb #fde00bbb
 import json
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -19,18 +21,18 @@ from scipy.special import expit, ndtr, softmax
 from scipy.stats import norm
 
 from .lean import HeldOut, Slope, fit_logistic, make_contrasts, normal_quantiles
-from .model_test import ModelTest, independence_weights
+from .model_test import ModelTest, independence_weights, judge_model, one_against_rest
 from .probes import FOLDS, Probe, other_folds
 from ..core.errors import InputError
 from ..core.files import write_json
-from ..data.arrays import as_features, as_scores
 from ..data.attribute import Attribute
 from ..data.pixels import PixelScaling
-from ..data.table import same_index
-from ..short.baseline import ALPHA
-from ..short.cases import Cases
+from ..data.scores import as_features, as_scores
+from ..data.tables import same_index
+from ..metrics.error_tests import ALPHA, Baseline, judge_baseline
+from ..metrics.targets import Targets
 
-# %% ../../nbs/audit/correction.ipynb #56e5dbf0
+# %% ../../nbs/audit/correction.ipynb #1a1c47da
 class ClassCorrection(BaseModel):
     """For one class: log odds = `curve` at the score + `weights` · features."""
 
@@ -61,7 +63,7 @@ def fit_class(scores: np.ndarray, probe: Probe, folds: Sequence[int], removed: b
     curve = intercept + slope * curve - probe.centre @ weights
     return ClassCorrection(knots=knots.tolist(), curve=curve.tolist(), weights=weights.tolist())
 
-# %% ../../nbs/audit/correction.ipynb #fa2c5566
+# %% ../../nbs/audit/correction.ipynb #29ceaeb8
 CORRECTION_FORMAT = 1
 
 
@@ -120,36 +122,38 @@ def load_correction(path: str | Path) -> Correction:
         raise InputError(f"{file} is not a correction that can be read ({error}). Run the audit again.") from None
     raise InputError(f"{file} is from a newer release. Upgrade medmicn_short.")
 
-# %% ../../nbs/audit/correction.ipynb #b7489007
+# %% ../../nbs/audit/correction.ipynb #d71b6d4c
 def fit_correction(
     scores: np.ndarray,
     features: np.ndarray,
-    cases: Cases,
+    targets: Targets,
     classes: Sequence[str],
     test: ModelTest,
     confounders: Sequence[Attribute] = (),
     seed: int = 0,
 ) -> tuple[Correction, np.ndarray]:
     """The correction of `scores` (n, classes), and each image's corrected probabilities from the other folds."""
-    leans, patient = test.leans, np.unique(cases.patient, return_inverse=True)[1]
+    leans, patient = test.leans, np.unique(targets.patient, return_inverse=True)[1]
     chosen = leans[(leans.p_value < ALPHA) | (leans.contrast == "trend") | (leans.index == 0)]
     wanted = set(zip(chosen.contrast, chosen.group.fillna(""), strict=True))
-    contrasts = [one for one in make_contrasts(cases.attribute) if (one.kind, one.group or "") in wanted]
-    targets, visible = np.column_stack([one.column for one in contrasts]), bool(test.probe and test.probe.low > 0)
+    contrasts = [one for one in make_contrasts(targets.attribute) if (one.kind, one.group or "") in wanted]
+    columns, visible = np.column_stack([one.column for one in contrasts]), bool(test.probe and test.probe.low > 0)
     parts, crossed = [], []
-    for code in range(len(classes)) if cases.classes else [1]:
-        data = HeldOut(cases.label == code, patient, confounders, cases.label if cases.classes else None)
-        probe, removed = Probe(features, targets, data, seed), visible and classes[code] not in test.untested
+    for code in range(len(classes)) if targets.classes else [1]:
+        data = HeldOut(targets.label == code, patient, confounders, targets.label if targets.classes else None)
+        probe, removed = Probe(features, columns, data, seed), visible and classes[code] not in test.untested
         parts.append(fit_class(scores[:, code], probe, range(FOLDS), removed))
         crossed.append(log_odds := np.zeros(len(scores)))
         for index in range(FOLDS):
             rows, part = probe.fold == index, fit_class(scores[:, code], probe, other_folds(index), removed)
             log_odds[rows] = part.log_odds(scores[rows, code], features[rows])
     bounded = bool(scores[:, -1].min() >= 0 and scores[:, -1].max() <= 1)
-    correction = Correction(attribute=cases.attribute.name, classes=tuple(classes), probabilities=bounded, parts=parts)
+    correction = Correction(
+        attribute=targets.attribute.name, classes=tuple(classes), probabilities=bounded, parts=parts
+    )
     return correction, to_probabilities(np.column_stack(crossed))
 
-# %% ../../nbs/audit/correction.ipynb #0e247d79
+# %% ../../nbs/audit/correction.ipynb #633cd301
 def _weighted_auc(scores: np.ndarray, weights: np.ndarray, data: HeldOut) -> Slope:
     y_true, rank = data.y_true, np.unique(scores, return_inverse=True)[1]
     share = weights / np.where(y_true, weights @ y_true, weights @ ~y_true)
@@ -174,3 +178,82 @@ def compare_scores(before: np.ndarray, after: np.ndarray, column: np.ndarray, da
         change, reach = new.value - old.value, norm.isf(ALPHA / 2) * np.linalg.norm(new.influence - old.influence)
         rows.append((name, old.value, new.value, change, change - reach, change + reach))
     return pd.DataFrame(rows, columns=["measure", "before", "after", "change", "low", "high"])
+
+# %% ../../nbs/audit/correction.ipynb #014ef208
+@dataclass(frozen=True, eq=False)
+class ModelCheck:
+    """One trained model on a cohort. The arrays have a row for each of `targets`."""
+
+    targets: Targets
+    classes: tuple[str, ...]
+    scores: np.ndarray  # (images, classes)
+    features: np.ndarray | None
+    threshold: float  # of two classes, a score of this or more is a positive call
+    tested: np.ndarray  # the test images whose confounders are known
+    confounders: Sequence[Attribute] = ()  # with a value for each of `tested`
+    seed: int = 0
+    prepared: bool = False  # whether we prepared its images
+
+    @cached_property
+    def test(self) -> ModelTest:
+        """Whether it leans on the attribute."""
+        rows, features = self.tested, None if self.features is None else self.features[self.tested]
+        return judge_model(self.scores[rows], self.targets[rows], features, self.confounders, self.seed, self.prepared)
+
+    @cached_property
+    def errors(self) -> Baseline:
+        """Its calls, and whether their errors depend on the attribute."""
+        scores, just_below = (
+            self.scores.T if self.targets.classes else self.scores[:, 1],
+            np.nextafter(self.threshold, -np.inf),
+        )
+        return judge_baseline(scores, self.targets, np.random.default_rng(self.seed), float(just_below))
+
+    @property
+    def y_pred(self) -> np.ndarray:
+        """The number of each image's predicted class."""
+        return self.scores.argmax(1) if self.targets.classes else 1 * self.errors.y_pred
+
+    @property
+    def uncorrectable(self) -> str | None:
+        """Why no correction can be fitted, if none can."""
+        if self.features is None:
+            return "it needs the model's features"
+        if self.test.reasons:
+            return self.test.reasons[0]
+        blind = self.test.verdict == "shortcut" and not (self.test.probe and self.test.probe.low > 0)
+        return (
+            f"{self.targets.attribute.name} cannot be read from these features; try an earlier layer" if blind else None
+        )
+
+    @cached_property
+    def corrected(self) -> tuple[Correction, np.ndarray]:
+        """The correction, and the tested images' corrected scores from folds that did not fit them."""
+        if self.uncorrectable or self.features is None:
+            raise InputError(f"There is no correction: {self.uncorrectable}.")
+        data = self.scores[self.tested], self.features[self.tested], self.targets[self.tested]
+        return fit_correction(*data, self.classes, self.test, self.confounders, self.seed)
+
+    @property
+    def leaning_class(self) -> int:
+        """The class with the strongest lean; of two, the positive one."""
+        return self.classes.index(self.test.leans["class"][0]) if self.targets.classes and len(self.test.leans) else 1
+
+    @property
+    def after(self) -> np.ndarray:
+        """The tested images' corrected scores for `leaning_class`."""
+        return self.corrected[1][:, self.leaning_class] if self.targets.classes else self.corrected[1]
+
+    @cached_property
+    def comparison(self) -> pd.DataFrame | None:
+        """Before and after the correction, for the strongest lean, if that is a shortcut that can be corrected."""
+        if self.test.verdict != "shortcut" or self.uncorrectable:
+            return None
+        targets, lean, code = (
+            self.targets[self.tested],
+            self.test.leans.fillna({"group": ""}).iloc[0],
+            self.leaning_class,
+        )
+        columns = {(one.kind, one.group or ""): one.column for one in make_contrasts(targets.attribute)}
+        data = one_against_rest(targets, self.confounders)[code]
+        return compare_scores(self.scores[self.tested, code], self.after, columns[lean.contrast, lean.group], data)

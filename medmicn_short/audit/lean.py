@@ -16,9 +16,9 @@ from scipy.optimize import brentq
 from scipy.special import expit, ndtri
 from scipy.stats import rankdata
 
+from .sweep import patient_weights
 from ..data.attribute import Attribute
-from ..short.adjusted import confounder_columns
-from ..short.sweep import patient_weights
+from ..metrics.error_tests import confounder_columns
 
 # %% ../../nbs/audit/lean.ipynb #8133f9c5
 def normal_quantiles(scores: np.ndarray) -> np.ndarray:

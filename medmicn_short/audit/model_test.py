@@ -28,11 +28,11 @@ from medmicn_short.audit.lean import (
     normal_quantiles,
 )
 from .probes import Probe
+from .verdict import POWER
 from ..data.attribute import Attribute
-from ..short.baseline import ALPHA, MIN_PATIENTS, too_few_patients
-from ..short.cases import Cases
-from ..short.intervals import Estimate, auc_interval
-from ..short.verdict import POWER
+from ..metrics.error_tests import ALPHA, MIN_PATIENTS, too_few_patients
+from ..metrics.intervals import Estimate, auc_interval
+from ..metrics.targets import Targets
 
 # %% ../../nbs/audit/model_test.ipynb #300c3969
 def chance_shift(correlation: float = 0.64) -> float:
@@ -152,11 +152,13 @@ NO_SKILL = "its scores are no better than chance"
 REVERSED = "its scores are lower for the positive class"
 
 
-def _obstacles(leans: pd.DataFrame, auc: Estimate, cases: Cases, prepared: bool) -> tuple[str, ...]:
-    if few := too_few_patients(cases):
+def _obstacles(leans: pd.DataFrame, auc: Estimate, targets: Targets, prepared: bool) -> tuple[str, ...]:
+    if few := too_few_patients(targets):
         return (few,)
     if leans.empty:
-        return (f"{cases.attribute.name} hardly varies among patients who are alike in diagnosis and any confounders",)
+        return (
+            f"{targets.attribute.name} hardly varies among patients who are alike in diagnosis and any confounders",
+        )
     skill = leans.skill.median()
     if skill < -norm.isf(ALPHA / 10) and auc.value < 0.5:
         return (f"{REVERSED} (AUC {auc.value:.2f})",)
@@ -186,24 +188,26 @@ class ModelTest:
         return not (self.reasons or self.untested) and bool(self.leans.rate_bound.max() < margin)
 
 
-def one_against_rest(cases: Cases, confounders: Sequence[Attribute] = ()) -> dict[int, HeldOut]:
+def one_against_rest(targets: Targets, confounders: Sequence[Attribute] = ()) -> dict[int, HeldOut]:
     """The data for each class that has enough patients, by its number. Of two classes, that is the positive one."""
-    patient = np.unique(cases.patient, return_inverse=True)[1]
-    if not cases.classes:
-        return {1: HeldOut(cases.positive, patient, confounders)} if len(set(cases.label)) == 2 else {}
-    codes = [code for code in np.unique(cases.label) if cases[cases.label == code].patients >= MIN_PATIENTS]
-    return {code: HeldOut(cases.label == code, patient, confounders, cases.label) for code in codes * (len(codes) > 1)}
+    patient = np.unique(targets.patient, return_inverse=True)[1]
+    if not targets.classes:
+        return {1: HeldOut(targets.positive, patient, confounders)} if len(set(targets.label)) == 2 else {}
+    codes = [code for code in np.unique(targets.label) if targets[targets.label == code].patients >= MIN_PATIENTS]
+    return {
+        code: HeldOut(targets.label == code, patient, confounders, targets.label) for code in codes * (len(codes) > 1)
+    }
 
 # %% ../../nbs/audit/model_test.ipynb #c6d11d0c
 def judge_model(
     scores: np.ndarray,
-    cases: Cases,
+    targets: Targets,
     features: np.ndarray | None = None,
     confounders: Sequence[Attribute] = (),
     seed: int = 0,
     prepared: bool = False,
 ) -> ModelTest:
-    """Test whether a trained model leans on `cases.attribute`.
+    """Test whether a trained model leans on `targets.attribute`.
 
     Parameters
     ----------
@@ -220,23 +224,23 @@ def judge_model(
     prepared : bool
         Whether we prepared the model's images, and so may have done it wrongly.
     """
-    tasks, contrasts = one_against_rest(cases, confounders), make_contrasts(cases.attribute)
-    apparent, probe, rows, judged = None, None, [], not too_few_patients(cases)
+    tasks, contrasts = one_against_rest(targets, confounders), make_contrasts(targets.attribute)
+    apparent, probe, rows, judged = None, None, [], not too_few_patients(targets)
     if features is not None and judged:
         columns, data = np.column_stack([one.column for one in contrasts]), next(iter(tasks.values()))
         apparent = Probe(features, columns, data, seed).predict()
         probe = probe_correlation(apparent, columns, data)
-    witness = None if cases.classes else apparent  # its weights balance two classes, and no more
+    witness = None if targets.classes else apparent  # its weights balance two classes, and no more
     for code, data in tasks.items() if judged else []:
-        name = cases.classes[code] if cases.classes else None
+        name = targets.classes[code] if targets.classes else None
         rows += [{"class": name} | row for row in _leans(scores[:, code], contrasts, witness, data, len(tasks))]
     leans = pd.DataFrame(rows, columns=[*LEAN_COLUMNS, "calibrated", "skill"])
     leans = leans.iloc[np.lexsort([-(leans.lean / leans.smallest).abs(), leans.contrast == "curve", leans.p_value])]
     aucs = [auc_interval(scores[:, code], data.y_true, data.patient) for code, data in tasks.items()]
     auc = Estimate(*np.mean(aucs or [Estimate()], 0).tolist())
-    reasons = _obstacles(leans, auc, cases, prepared)
+    reasons = _obstacles(leans, auc, targets, prepared)
     p_value = np.nan if reasons else float(leans.p_value.min())
     untested = [one.group for one in contrasts if one.group and (leans.group == one.group).sum() < len(tasks)]
-    untested += [name for code, name in enumerate(cases.classes) if code not in tasks]
+    untested += [name for code, name in enumerate(targets.classes) if code not in tasks]
     verdict = "inconclusive" if reasons else "shortcut" if p_value < ALPHA else "no_evidence"
     return ModelTest(verdict, reasons, p_value, leans.reset_index(drop=True), auc, probe, tuple(untested))

@@ -19,7 +19,7 @@ from urllib.parse import urlsplit
 from torchvision.transforms.v2.functional import to_pil_image
 
 from .sets import ConceptSet
-from ..core.errors import InputError, listing
+from ..core.errors import InputError, format_list
 from ..core.files import digest, write_json
 from ..core.settings import cache_folder
 from ..data.images import read_squares
@@ -73,7 +73,7 @@ def _checked(findings: Any) -> list[str]:
         raise ValueError("is empty")
     wordless = [p for p in phrases if not any(map(str.isalpha, p)) or (len(p) == 1 and p.isascii())]
     if wordless or max(map(len, phrases)) == 1:
-        raise ValueError(f"has findings that are not words: {listing(map(repr, wordless or phrases), 5)}")
+        raise ValueError(f"has findings that are not words: {format_list(map(repr, wordless or phrases), 5)}")
     return phrases
 
 # %% ../../nbs/concepts/generate.ipynb #d37bcf45
@@ -162,6 +162,6 @@ def generate_concepts(
     seen = "example images and " if any((pictures or {}).values()) else ""
     origin = f"Model-written by {llm} from {seen}the class names; not clinically reviewed."
     if parroted := [name for name in classes if len({*findings[name]} & {*_ROBIN}) > 1]:
-        origin += f" For {listing(parroted)} it only repeated our example about a bird: choose a larger model."
+        origin += f" For {format_list(parroted)} it only repeated our example about a bird: choose a larger model."
         warnings.warn(origin, stacklevel=2)
     return ConceptSet(origin=origin, modality=modality, findings=findings)

@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from tqdm import trange
 
-from ..core.device import mixed_precision, seeded
-from ..core.files import replacing, write_json
-from ..data.drawing import CONCEPTS
+from ..core.files import atomic_write, write_json
+from ..core.settings import mixed_precision, seeded
 from ..data.images import read_squares
-from ..data.phantom import load_phantom
-from ..training.checkpoint import snapshot
+from ..data.phantom import CONCEPTS, load_phantom
+from ..training.trainer import snapshot
 
 # %% ../../nbs/concepts/phantom_clip.ipynb #039780db
 SIZE = 121
@@ -69,7 +68,7 @@ def train_phantom_clip(folder: str | Path, steps: int = 600, seed: int = 0) -> s
             _loss(model, squares[rows], captions, present[rows]).backward()
             optimiser.step()
             schedule.step()
-    with replacing(Path(folder, "open_clip_model.safetensors")) as partial:
+    with atomic_write(Path(folder, "open_clip_model.safetensors")) as partial:
         save_file(snapshot(model.state_dict()), partial)
     write_json(Path(folder, "open_clip_config.json"), {"model_cfg": _CONFIG, "preprocess_cfg": _PREPROCESS})
     return f"local-dir:{folder}"

@@ -14,7 +14,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from ..core.errors import InputError, choose, fold, listing
+from ..core.errors import InputError, format_list, normalise_name, validate_choice
 from ..core.files import write_json
 from ..data.cohort import Cohort, class_titles
 
@@ -38,14 +38,22 @@ class ConceptSet(BaseModel):
         """Each concept once, as it was first spelt."""
         first: dict[str, str] = {}
         for name in (name for names in self.findings.values() for name in names):
-            first.setdefault(fold(name), name)
+            first.setdefault(normalise_name(name), name)
         return list(first.values())
 
     def classes_of(self, name: str, task: str, classes: Sequence[str]) -> list[str]:
         """Those of `classes` that the concept is listed under, by name or by title."""
-        headings = {fold(heading) for heading, names in self.findings.items() if fold(name) in map(fold, names)}
+        headings = {
+            normalise_name(heading)
+            for heading, names in self.findings.items()
+            if normalise_name(name) in map(normalise_name, names)
+        }
         titles = class_titles(task, classes)
-        return [label for label, title in zip(classes, titles, strict=True) if headings & {fold(label), fold(title)}]
+        return [
+            label
+            for label, title in zip(classes, titles, strict=True)
+            if headings & {normalise_name(label), normalise_name(title)}
+        ]
 
     def save(self, path: str | Path) -> None:
         """Write the set as JSON, to be edited or used again."""
@@ -73,11 +81,11 @@ def load_concept_set(source: str | Path) -> ConceptSet:
     """The concept set in a file, or the shipped one of that name."""
     path = Path(source).expanduser()
     if not path.suffix and not path.is_file():
-        path = shipped_sets()[choose("concept set", source, shipped_sets())]
+        path = shipped_sets()[validate_choice("concept set", source, shipped_sets())]
     try:
         return _parse(path)
     except ValidationError as error:
-        problem = listing(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
+        problem = format_list(f"{'.'.join(map(str, item['loc']))}: {item['msg']}" for item in error.errors())
     except (OSError, ValueError) as error:
         problem = str(error)
     raise InputError(f"The concept set {path} cannot be read ({problem}). docs/concepts.md shows the format.")

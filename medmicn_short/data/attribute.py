@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, choose
-from .ages import OLDEST, age_unit
+from ..core.errors import InputError, validate_choice
+from .cells import OLDEST, age_unit
 
 # %% ../../nbs/data/attribute.ipynb #3b04a74f
 MAX_GROUPS = 50
@@ -71,7 +71,7 @@ def make_attribute(values: pd.Series, kind: str | None = None) -> Attribute:
         raise InputError(
             f"The attribute '{name}' has fewer than two values here, so nothing can depend on it. Choose another."
         )
-    if choose("attribute_kind", kind or usual_kind(values), ["continuous", "categorical"]) == "continuous":
+    if validate_choice("attribute_kind", kind or usual_kind(values), ["continuous", "categorical"]) == "continuous":
         if not numeric:
             raise InputError(f"The attribute '{name}' is text, so it cannot be continuous. Leave attribute_kind unset.")
         return Attribute(name, values.to_numpy(float))

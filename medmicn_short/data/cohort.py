@@ -16,19 +16,23 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, Private, fold, listing
+from ..core.errors import InputError, Private, format_list, normalise_name
 from ..core.files import digest, file_digest
-from .folders import folder_table
-from .headers import with_headers
-from .locate import locate_images
-from .masks import locate_masks
-from .patients import patient_column  # noqa: F401
+from .locate import folder_table, locate_images, locate_masks, with_headers
 from .pixels import DEFAULT_SCALING, PixelScaling, Window, choose_scaling
-from .rows import Roles, add_columns, concept_columns, parse_rows, patients_of, read_rows  # noqa: F401
+from .row_filter import filter_columns, filter_rows
+from medmicn_short.data.rows import (  # noqa: F401
+    Roles,
+    add_columns,
+    concept_columns,
+    find_patients,
+    parse_rows,
+    patient_column,
+    read_rows,
+)
 from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies, link_by_copies
-from .table import name_columns
-from .values import MAX_CONCEPTS, order_classes  # noqa: F401
-from .where import filter_columns, filter_rows
+from .tables import name_columns
+from .values import order_classes
 
 _all_ = ["MAX_CONCEPTS", "Roles", "add_columns", "concept_columns", "patient_column", "patients_of"]
 
@@ -195,7 +199,7 @@ def _without_leaks(cohort: Cohort, seed: int) -> Cohort:
     if (conflicts := conflicting_copies(cohort.table.image, cohort.table.label)).any():
         note = f"{conflicts.sum():,} images are identical to one with another label, so some labels are wrong."
         cohort = replace(
-            cohort, notes=(*cohort.notes, note, Private(f"They are {listing(cohort.names()[conflicts])}."))
+            cohort, notes=(*cohort.notes, note, Private(f"They are {format_list(cohort.names()[conflicts])}."))
         )
     if cohort.dealt_split:
         return _deal_copies_together(cohort, seed)
@@ -234,7 +238,7 @@ def _table_cohort(
     start, name = (path.parent, path.name) if path else (Path(), "table")
     if path and os.path.isdir(path):  # noqa: PTH112  (`Path.is_dir` raises on an over-long path)
         start, (table, notes) = path, folder_table(path, roles.image, roles.label)
-    late = where if set(map(fold, filter_columns(where))) & set(map(fold, from_header)) else None
+    late = where if set(map(normalise_name, filter_columns(where))) & set(map(normalise_name, from_header)) else None
     cells, roles, read = read_rows(table, roles, None if late else where, from_header)
     try:
         paths, found = locate_images(
@@ -247,7 +251,7 @@ def _table_cohort(
             cells, paths, found = cells[passed], paths[passed], found + filtered
         roles = roles.completed(cells)
         cohort = build_cohort(name, cells, paths, roles, notes=notes + read + found, **options)
-        cohort = replace(cohort, header_patients=fold(roles.patient) in map(fold, from_header))
+        cohort = replace(cohort, header_patients=normalise_name(roles.patient) in map(normalise_name, from_header))
         if not roles.mask:
             return cohort
         kept = paths.isin(cohort.table.image)

@@ -22,7 +22,7 @@ import requests
 import urllib3
 from tqdm import tqdm
 
-from ..core.errors import InputError, choose
+from ..core.errors import InputError, validate_choice
 
 # %% ../../nbs/data/download.ipynb #624f88ff
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def _fetch_one(remote: Remote, folder: Path, mirror: str | None) -> None:
 
 def fetch(name: str, folder: str | Path, parts: Sequence[int] = (), mirror: str | None = None) -> Path:
     """Download a data set into `folder`: of NIH, the archives in `parts`, or all. `mirror` serves files by name."""
-    if (name := choose("data set", name, [*DOWNLOADS, *BY_HAND])) in BY_HAND:
+    if (name := validate_choice("data set", name, [*DOWNLOADS, *BY_HAND])) in BY_HAND:
         raise InputError(f"{name} cannot be downloaded for you. {BY_HAND[name]} See data_cards/{name}.md.")
     numbers = [remote.part for remote in DOWNLOADS[name] if remote.part]
     if not set(parts) <= set(numbers):

@@ -17,9 +17,9 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from ..core.errors import InputError, listing
-from .formats import open_scan, reading
-from .per_image import per_image_brightness
+from ..core.errors import InputError, format_list
+from .dicom import MAX_PIXELS as MAX_PIXELS
+from .dicom import OPEN_KINDS, Scan
 from medmicn_short.data.pixels import (
     DEFAULT_SCALING,
     PixelScaling,
@@ -29,11 +29,12 @@ from medmicn_short.data.pixels import (
     extent,
     is_constant,
     load_values,
+    open_scan,
     parse_depth,
     parse_window,
+    per_image_brightness,
+    reading,
 )
-from .scan import MAX_PIXELS as MAX_PIXELS
-from .scan import OPEN_KINDS, Scan
 
 _all_ = ["MAX_PIXELS"]
 
@@ -139,7 +140,7 @@ def _fault(path: str | Path) -> InputError | None:
 
 def _raise_all(results: Iterable[object]) -> None:
     if errors := [result for result in results if isinstance(result, InputError)]:
-        raise InputError(f"Replace these images or remove their rows: {listing(errors, 100)}.")
+        raise InputError(f"Replace these images or remove their rows: {format_list(errors, 100)}.")
 
 
 def check_images(paths: Sequence[str | Path]) -> None:

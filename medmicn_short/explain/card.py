@@ -19,8 +19,8 @@ from torch.nn import functional as F
 from ..data.images import read_image
 from .rules import literal_texts, rule_text
 from .saliency import Target, saliency_maps
-from ..model.network import Network
-from ..training.inputs import image_vectors
+from ..models.network import Network
+from ..training.features import image_vectors
 
 # %% ../../nbs/explain/card.ipynb #704447b6
 @dataclass(frozen=True, eq=False, repr=False)

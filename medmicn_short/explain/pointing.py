@@ -17,11 +17,11 @@ from scipy.stats import rankdata
 from torch import Tensor
 from torch.optim.swa_utils import update_bn
 
-from ..core.device import seeded
+from ..core.settings import seeded
 from ..data.cohort import Cohort
-from .performance import mean_interval
 from .saliency import Target, saliency_maps
-from ..model.network import Network
+from ..metrics.intervals import bootstrap_mean_interval
+from ..models.network import Network
 
 # %% ../../nbs/explain/pointing.ipynb #432f253a
 def peak_inside(heat: np.ndarray, mask: np.ndarray) -> bool:
@@ -61,7 +61,7 @@ def pointing_table(network: Network, cohort: Cohort) -> pd.DataFrame:
         maps = saliency_maps(network, network.backbone.read(paths.tolist()), targets[name]).numpy()
         hits = np.array(list(map(peak_inside, maps, masks)), float)
         kind, fixed = "class" if name == cohort.task else "concept", fixed_point_hits(masks, patient).mean()
-        rows.append((name, kind, len(hits), hits.mean(), *mean_interval(hits, patient), fixed))
+        rows.append((name, kind, len(hits), hits.mean(), *bootstrap_mean_interval(hits, patient), fixed))
     return pd.DataFrame(rows, columns=_COLUMNS)
 
 # %% ../../nbs/explain/pointing.ipynb #cf4920de

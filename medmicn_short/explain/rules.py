@@ -14,9 +14,9 @@ import pandas as pd
 from torch import Tensor
 
 from ..data.attribute import Attribute, banded
-from ..model.head import Output
-from ..model.network import Network
-from ..model.rulebook import Rulebook
+from ..models.baselines import Output
+from ..models.network import Network
+from ..models.rulebook import Rulebook
 
 # %% ../../nbs/explain/rules.ipynb #5618e4c9
 def literal_texts(signs: Sequence[int], concepts: Sequence[str]) -> dict[int, str]:

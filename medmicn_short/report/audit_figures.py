@@ -17,10 +17,10 @@ from matplotlib.ticker import PercentFormatter
 from scipy.special import expit
 from sklearn.metrics import roc_curve
 
+from ..audit.verdict import SweepAnalysis
 from ..data.attribute import Attribute
-from .audit_classes import class_sections
+from .audit import class_sections
 from .page import BLUE, GREY, ORANGE, RED, Plot, Section
-from ..short.evidence import Evidence
 
 # %% ../../nbs/report/audit_figures.ipynb #20278d1a
 def _labels(attribute: Attribute) -> tuple[str, str, str]:
@@ -36,40 +36,40 @@ def _name_groups(ax: Axes, attribute: Attribute) -> None:
     ax.set_xticks(range(len(attribute.groups)), attribute.groups, rotation=90 * (len("".join(attribute.groups)) > 30))
 
 # %% ../../nbs/report/audit_figures.ipynb #93620fbe
-def _by_class(evidence: Evidence, figure: Figure) -> None:
-    ax, cases, subject = figure.subplots(), evidence.cases, evidence.subject
-    sides = [(~cases.positive, subject.negative, BLUE, -0.2), (cases.positive, subject.positive, ORANGE, 0.2)]
+def _by_class(evidence: SweepAnalysis, figure: Figure) -> None:
+    ax, targets, subject = figure.subplots(), evidence.targets, evidence.subject
+    sides = [(~targets.positive, subject.negative, BLUE, -0.2), (targets.positive, subject.positive, ORANGE, 0.2)]
     for side, name, colour, offset in sides:
-        part, label = cases.attribute[side], f"{name} ({side.sum():,} images)"
+        part, label = targets.attribute[side], f"{name} ({side.sum():,} images)"
         if part.groups:
             ax.bar(np.arange(len(part.groups)) + offset, part.columns.mean(0), 0.4, color=colour, label=label)
             _name_groups(ax, part)
         else:
-            values = cases.attribute.values
+            values = targets.attribute.values
             edges = np.arange(0, values.max() + 5.1, 5) if part.in_years else np.histogram_bin_edges(values, 20)
             ax.stairs(
                 np.histogram(part.values, edges)[0] / side.sum(), edges, fill=True, alpha=0.5, color=colour, label=label
             )
-    ax.set(xlabel=_labels(cases.attribute)[0], ylabel="Share of the class")
+    ax.set(xlabel=_labels(targets.attribute)[0], ylabel="Share of the class")
     ax.yaxis.set_major_formatter(PercentFormatter(1))
     figure.legend(loc="outside upper center", ncols=2)
 
 
-def _roc(evidence: Evidence, figure: Figure) -> None:
-    ax, rows = figure.subplots(), evidence.cases.split == "test"
-    positive, calls = evidence.cases.positive[rows], evidence.baseline.calls[rows]
+def _roc(evidence: SweepAnalysis, figure: Figure) -> None:
+    ax, rows = figure.subplots(), evidence.targets.split == "test"
+    positive, y_pred = evidence.targets.positive[rows], evidence.baseline.y_pred[rows]
     ax.plot(*roc_curve(positive, evidence.baseline.scores[rows])[:2], label="baseline")
-    ax.plot(calls[~positive].mean(), calls[positive].mean(), "o", color=RED, label="its threshold")
+    ax.plot(y_pred[~positive].mean(), y_pred[positive].mean(), "o", color=RED, label="its threshold")
     if own := evidence.own:
-        curve = roc_curve(evidence.cases.positive[own.tested], own.scores[own.tested])[:2]
+        curve = roc_curve(evidence.targets.positive[own.tested], own.scores[own.tested])[:2]
         ax.plot(*curve, color="black", label="your model")
     ax.plot([0, 1], [0, 1], ":", color=GREY, label="chance")
     ax.set(xlabel="False alarm rate (FPR)", ylabel="Detection rate (TPR)", aspect=1)
     ax.legend(loc="lower right")
 
 # %% ../../nbs/report/audit_figures.ipynb #51afaf45
-def _rates(evidence: Evidence, figure: Figure) -> None:
-    test, calls = evidence.cases.part("test"), evidence.baseline.calls[evidence.cases.split == "test"]
+def _rates(evidence: SweepAnalysis, figure: Figure) -> None:
+    test, y_pred = evidence.targets.part("test"), evidence.baseline.y_pred[evidence.targets.split == "test"]
     panels = [
         ("tpr", test.positive, "with", "Detection rate (TPR)"),
         ("fpr", ~test.positive, "without", "False alarm rate (FPR)"),
@@ -83,7 +83,7 @@ def _rates(evidence: Evidence, figure: Figure) -> None:
             _name_groups(ax, test.attribute)
         else:
             band = pd.qcut(values, 8, labels=False, duplicates="drop")
-            means = pd.DataFrame({"value": values, "call": calls[side]}).groupby(band).mean()
+            means = pd.DataFrame({"value": values, "call": y_pred[side]}).groupby(band).mean()
             line = np.linspace(*np.quantile(values, [0.01, 0.99]))
             ax.plot(means.value, means.call, "o", label="observed")
             ax.plot(line, expit(rows.intercept.item() + rows.estimate.item() * line), label="logistic fit")
@@ -93,7 +93,7 @@ def _rates(evidence: Evidence, figure: Figure) -> None:
         ax.yaxis.set_major_formatter(PercentFormatter(1))
 
 # %% ../../nbs/report/audit_figures.ipynb #2c0782d4
-def _dots(ax: Axes, evidence: Evidence, x: str, y: str, colour: str | None = None) -> None:
+def _dots(ax: Axes, evidence: SweepAnalysis, x: str, y: str, colour: str | None = None) -> None:
     models = evidence.measures.models
     kept, weak, baseline = models[models.kept], models[~models.kept], models[models.scale == 0]
     shade = {"c": kept[colour], "cmap": "viridis_r"} if colour else {"color": BLUE, "alpha": 0.6}
@@ -105,7 +105,7 @@ def _dots(ax: Axes, evidence: Evidence, x: str, y: str, colour: str | None = Non
         ax.scatter(getattr(evidence.own, x), getattr(evidence.own, y), 220, "black", marker="*", label="your model")
 
 
-def _encoding(evidence: Evidence, figure: Figure) -> None:
+def _encoding(evidence: SweepAnalysis, figure: Figure) -> None:
     ax, measures = figure.subplots(), evidence.measures
     _dots(ax, evidence, "scale", "encoding_error")
     ax.axhline(measures.upper, color=GREY, linestyle="--", label="upper bound (UEB): knows nothing")
@@ -115,14 +115,18 @@ def _encoding(evidence: Evidence, figure: Figure) -> None:
     ax.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     ax.set(
         xlabel="← removes the attribute      Gradient scale      adds it →",
-        ylabel=_labels(evidence.cases.attribute)[1],
+        ylabel=_labels(evidence.targets.attribute)[1],
         xlim=(-1.5, 1.5),
     )
     figure.legend(loc="outside upper center", ncols=2)
 
 
-def _trend(evidence: Evidence, figure: Figure) -> None:
-    ax, models, (_, error, unfairness) = figure.subplots(), evidence.measures.models, _labels(evidence.cases.attribute)
+def _trend(evidence: SweepAnalysis, figure: Figure) -> None:
+    ax, models, (_, error, unfairness) = (
+        figure.subplots(),
+        evidence.measures.models,
+        _labels(evidence.targets.attribute),
+    )
     _dots(ax, evidence, "encoding_error", "unfairness")
     if not np.isnan(evidence.verdict.rho):
         kept = models[models.kept].sort_values("encoding_error")
@@ -134,8 +138,8 @@ def _trend(evidence: Evidence, figure: Figure) -> None:
     figure.legend(loc="outside upper center", ncols=5)
 
 
-def _plane(evidence: Evidence, figure: Figure) -> None:
-    ax, (_, error, unfairness) = figure.subplots(), _labels(evidence.cases.attribute)
+def _plane(evidence: SweepAnalysis, figure: Figure) -> None:
+    ax, (_, error, unfairness) = figure.subplots(), _labels(evidence.targets.attribute)
     _dots(ax, evidence, "auc", "unfairness", colour="encoding_error")
     figure.colorbar(ax.collections[0], ax=ax, label=error)
     ax.set(xlabel="AUC on test patients", ylabel=unfairness)
@@ -143,18 +147,18 @@ def _plane(evidence: Evidence, figure: Figure) -> None:
 
 # %% ../../nbs/report/audit_figures.ipynb #7491f13a
 def _plot(
-    evidence: Evidence,
+    evidence: SweepAnalysis,
     file: str,
-    draw: Callable[[Evidence, Figure], None],
+    draw: Callable[[SweepAnalysis, Figure], None],
     caption: str,
     size: tuple[float, float] = (7.5, 4),
 ) -> Plot:
     return Plot(file, caption, partial(draw, evidence), size)
 
 
-def _two_class_sections(evidence: Evidence) -> list[Section]:
-    attribute, name = evidence.cases.attribute, evidence.cases.attribute.name
-    gap = attribute.gap(evidence.cases.positive)
+def _two_class_sections(evidence: SweepAnalysis) -> list[Section]:
+    attribute, name = evidence.targets.attribute, evidence.targets.attribute.name
+    gap = attribute.gap(evidence.targets.positive)
     differ = (
         f"The share of {attribute.groups[-1]} is {abs(gap) * 100:.1f} points"
         if attribute.groups
@@ -190,10 +194,10 @@ def _two_class_sections(evidence: Evidence) -> list[Section]:
     ]
 
 # %% ../../nbs/report/audit_figures.ipynb #3869e1e6
-def figure_sections(evidence: Evidence) -> list[Section]:
+def figure_sections(evidence: SweepAnalysis) -> list[Section]:
     """The evidence, in the order of the argument."""
-    name, plot = evidence.cases.attribute.name, partial(_plot, evidence)
-    opening = class_sections(evidence) if evidence.cases.classes else _two_class_sections(evidence)
+    name, plot = evidence.targets.attribute.name, partial(_plot, evidence)
+    opening = class_sections(evidence) if evidence.targets.classes else _two_class_sections(evidence)
     encoding = plot(
         "encoding",
         _encoding,

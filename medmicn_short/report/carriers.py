@@ -14,12 +14,12 @@ import numpy as np
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..explain.where import Where
-from .audit_text import p_text
-from .card import show_image
+from ..audit.carriers import Carriers
+from ..explain.saliency import AttributeSaliency
+from .audit import p_text
+from .classifier import show_image
 from .page import BLUE, GREY, ORANGE, Plot, Section
-from ..short.carriers import Carriers
-from ..training.concept_stack import BYPASS
+from ..training.batched import BYPASS
 
 # %% ../../nbs/report/carriers.ipynb #9693e676
 def carriers_summary(carriers: Carriers) -> dict[str, Any]:
@@ -96,7 +96,7 @@ def _rule_blocks(
     return [how, table.reset_index()]
 
 
-def _where_plot(where: Where, task: str, attribute: str) -> Plot:
+def _where_plot(where: AttributeSaliency, task: str, attribute: str) -> Plot:
     def draw(figure: Figure) -> None:
         maps = {f"Evidence for {task}": where.task, f"Evidence of {attribute}": where.attribute, "Both": where.overlap}
         for ax, (title, heat) in zip(figure.subplots(1, 3), maps.items(), strict=True):
@@ -115,7 +115,7 @@ def _where_plot(where: Where, task: str, attribute: str) -> Plot:
 def carrier_sections(
     carriers: Carriers,
     rules: pd.DataFrame,
-    where: Where,
+    where: AttributeSaliency,
     cards: Sequence[Plot],
     changed: int,
     titles: Mapping[str, str],

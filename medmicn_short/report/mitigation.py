@@ -13,13 +13,13 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from ..model.concept_stack import ConceptStack
+from ..audit.mitigation import MitigatedModel
+from ..audit.verdict import SweepAnalysis
+from ..models.ensemble import ConceptStack
 from .page import BLUE, GREY, ORANGE, Plot, Section
-from ..short.evidence import Evidence
-from ..short.mitigate import Remedy
 
 # %% ../../nbs/report/mitigation.ipynb #1a24f43a
-def mitigation_summary(remedy: Remedy, table: pd.DataFrame) -> dict[str, Any]:
+def mitigation_summary(remedy: MitigatedModel, table: pd.DataFrame) -> dict[str, Any]:
     """The `mitigation` entry of `summary.json`."""
     sets = {name: rows.set_index("measure")[["before", "after"]].to_dict() for name, rows in table.groupby("test_set")}
     choice = {
@@ -74,7 +74,7 @@ _HOW = {
 }
 
 
-def _other_folds(remedy: Remedy) -> str:
+def _other_folds(remedy: MitigatedModel) -> str:
     if len(set(remedy.fold_choices)) < 2:
         return ""
     choices = [
@@ -84,9 +84,9 @@ def _other_folds(remedy: Remedy) -> str:
     return f" Each fold chose for itself, and they differ. In order, they chose {'; '.join(choices)}."
 
 # %% ../../nbs/report/mitigation.ipynb #00bc3e27
-def mitigation_section(evidence: Evidence, remedy: Remedy, table: pd.DataFrame) -> Section:
+def mitigation_section(evidence: SweepAnalysis, remedy: MitigatedModel, table: pd.DataFrame) -> Section:
     """The remedy against the baseline."""
-    name, rows = evidence.cases.attribute.name, table.set_index(["test_set", "measure"])
+    name, rows = evidence.targets.attribute.name, table.set_index(["test_set", "measure"])
     gap, auc, scale = (
         rows.loc["natural", "unfairness"],
         rows.loc["balanced", "auc"],
@@ -125,7 +125,7 @@ def mitigation_section(evidence: Evidence, remedy: Remedy, table: pd.DataFrame) 
         f"Here the baseline is {baseline}, so its AUC can differ a little from the mean over seeds at the top of this "
         "report."
     )
-    if evidence.cases.fold is not None:
+    if evidence.targets.fold is not None:
         basis += " Both are measured over the three folds. The saved model is that of the first." + _other_folds(remedy)
     named = table.assign(measure=table.measure.map(_MEASURES))
     return Section("Can it be mitigated?", [warning, result, _plot(table), basis, named])

@@ -16,12 +16,12 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from ..core.errors import fold, listing
-from .audit_text import p_text
+from ..core.errors import format_list, normalise_name
+from ..metrics.error_tests import MIN_PATIENTS
+from ..metrics.intervals import percent_decimals
+from ..metrics.subgroups import CROSS, MEASURES
+from .audit import p_text
 from .page import BLUE, GREY, Block, Plot, Section
-from ..short.baseline import MIN_PATIENTS
-from ..short.intervals import percent_decimals
-from ..short.subgroups import CROSS, MEASURES
 
 # %% ../../nbs/report/subgroups.ipynb #78404395
 _TITLES = ("Sensitivity, %", "Specificity, %", "PPV, %", "AUC, %", "Observed − predicted, points")
@@ -80,7 +80,10 @@ def subgroup_plot(groups: pd.DataFrame, name: str, number: int) -> Plot:
         "everyone's rate. Grey groups are too small to judge."
     )
     return Plot(
-        f"groups_{number}_{re.sub(r'[^a-z0-9]+', '_', fold(name))[:40]}", caption, draw, (7.5, 1.3 + 0.3 * len(rows))
+        f"groups_{number}_{re.sub(r'[^a-z0-9]+', '_', normalise_name(name))[:40]}",
+        caption,
+        draw,
+        (7.5, 1.3 + 0.3 * len(rows)),
     )
 
 # %% ../../nbs/report/subgroups.ipynb #8e00883b
@@ -104,7 +107,7 @@ def _groups(found: Mapping[str, Any]) -> str:
     if len(worst) > _MOST_NAMED:
         text += f" {len(worst) - _MOST_NAMED} more such gaps are under `worst_groups` in summary.json."
     if small and found["unfair"] is False:
-        text += f" A gap could easily be missed in {listing(small)}, with under {MIN_PATIENTS} patients in a class."
+        text += f" A gap could easily be missed in {format_list(small)}, with under {MIN_PATIENTS} patients in a class."
     return text
 
 
