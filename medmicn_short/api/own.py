@@ -21,11 +21,10 @@ from .result import Audit
 from ..core.errors import InputError, format_list, validate_choice
 from ..data.cohort import Cohort
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
-from ..models.adapters import ModelAdapter
+from ..models.adapters import ACTIVATIONS, ModelAdapter
 from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
 from ..models.external import Preparation, function_model, hugging_face_model, is_hugging_face, onnx_model
-from ..models.outputs import ACTIVATIONS
 
 # %% ../../nbs/api/own.ipynb #1a4bd754
 Model: TypeAlias = nn.Module | Classifier | str | Path | Callable[[Any], Any]

@@ -18,7 +18,8 @@ from ..core.files import digest
 from ..data.cohort import Cohort, class_titles
 from ..metrics.subgroups import FairnessOptions
 from ..metrics.targets import Targets
-from ..models.adapters import ModelAdapter, class_probabilities
+from ..models.adapters import ModelAdapter
+from ..models.outputs import class_probabilities
 from ..report.own_model import prepared_plot
 from ..report.page import Block, Section, check_notes
 from ..training.features import own_outputs, weights_digest
