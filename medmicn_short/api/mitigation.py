@@ -19,8 +19,8 @@ from .naming import ConceptAttribution
 from ..audit.mitigation import MitigatedModel, fit_mitigation, mitigate_by_concepts
 from ..audit.verdict import SweepAnalysis
 from ..data.cohort import Cohort
+from ..metrics.comparison import compare, compute_measures
 from ..metrics.error_tests import Baseline
-from ..metrics.fairness import compare, compute_measures
 from ..metrics.targets import Targets
 from ..models.backbones import Backbone
 

@@ -17,7 +17,6 @@ from torch import Tensor
 from .contributions import LEAST_SHARE as LEAST_SHARE
 from medmicn_short.audit.contributions import (
     MOST_TRIED,
-    confirm_by_holm,
     contributions,
     fitted_from,
     gap_direction,
@@ -32,6 +31,7 @@ from ..metrics.classification import predict_labels
 from ..metrics.cross_fitting import join_predictions, out_of_fold, tune_folds
 from ..metrics.error_tests import ALPHA, score_test
 from ..metrics.fairness import unfairness
+from ..metrics.inference import confirm_by_holm
 from ..metrics.targets import Targets, class_rows, patient_draws
 from ..models.ensemble import ConceptStack, FusedStack
 

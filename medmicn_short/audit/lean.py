@@ -18,7 +18,7 @@ from scipy.stats import rankdata
 
 from .sweep import patient_weights
 from ..data.attribute import Attribute
-from ..metrics.error_tests import confounder_columns
+from ..metrics.regression import confounder_columns
 
 # %% ../../nbs/audit/lean.ipynb #8133f9c5
 def normal_quantiles(scores: np.ndarray) -> np.ndarray:

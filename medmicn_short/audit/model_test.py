@@ -28,9 +28,8 @@ from medmicn_short.audit.lean import (
     normal_quantiles,
 )
 from .probes import Probe
-from .verdict import POWER
 from ..data.attribute import Attribute
-from ..metrics.error_tests import ALPHA, MIN_PATIENTS, too_few_patients
+from ..metrics.error_tests import ALPHA, MIN_PATIENTS, POWER, too_few_patients
 from ..metrics.intervals import Estimate, auc_interval
 from ..metrics.targets import Targets
 

@@ -18,7 +18,7 @@ from .encoders import Detector
 from .sets import MAX_LABELLED
 from ..core.errors import InputError, format_list, normalise_name
 from ..data.cohort import Cohort
-from ..metrics.classification import concept_auc, concept_table
+from ..metrics.concept_accuracy import concept_auc, concept_table
 
 # %% ../../nbs/concepts/filters.ipynb #7333538e
 MAX_LENGTH = 60

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..data.cohort import Cohort
 from .pointing import pointing_table, randomised_similarity
 from .rules import rule_measures
-from ..metrics.classification import attribute_macro_f1, concept_table
+from ..metrics.concept_accuracy import attribute_macro_f1, concept_table
 from ..metrics.intervals import performance
 from ..models.baselines import Head, Output
 from ..models.network import Network

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['cross_fitted', 'split_folds', 'out_of_fold', 'join_predictions', 'tune_folds']
 
-# %% ../../nbs/metrics/cross_fitting.ipynb #a5838568
+# %% ../../nbs/metrics/cross_fitting.ipynb #6fca8d75
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,7 +16,7 @@ from ..data.splits import split_by_patient
 from .classification import predict_labels
 from .targets import Targets
 
-# %% ../../nbs/metrics/cross_fitting.ipynb #3da64187
+# %% ../../nbs/metrics/cross_fitting.ipynb #71cc0f44
 def cross_fitted(targets: Targets, seed: int) -> Targets:
     """`targets` with every training image made a test image of a second or third fold."""
     train, fold = targets.part("train"), np.where(targets.split == "val", -1, 0)
@@ -40,15 +40,15 @@ def out_of_fold(targets: Targets, outputs: Sequence[np.ndarray]) -> np.ndarray:
         joined[..., fold.split == "test"] = output[..., fold.split == "test"]
     return joined
 
-# %% ../../nbs/metrics/cross_fitting.ipynb #96f7afa1
+# %% ../../nbs/metrics/cross_fitting.ipynb #822ce38f
 def join_predictions(targets: Targets, scores: Sequence[np.ndarray], thresholds: Sequence[float]) -> np.ndarray:
-    """From one model's `scores` and threshold in each fold, a call for each image."""
+    """From one model's `scores` and threshold in each fold, a prediction for each image."""
     if targets.classes:  # of more than two classes, there is no threshold
         return predict_labels(out_of_fold(targets, scores)[None], targets)[0][0]
     return out_of_fold(targets, [one.astype(float) - at for one, at in zip(scores, thresholds, strict=True)]) > 0
 
 
 def tune_folds(targets: Targets, scores: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[float]]:
-    """From one model's `scores` in each fold: each fold's calls of all images, and its threshold."""
+    """From one model's `scores` in each fold: each fold's predictions for all images, and its threshold."""
     tuned = [predict_labels(one[None], targets) for one in scores]
     return [y_pred[0] for y_pred, _ in tuned], [float(threshold[0]) for _, threshold in tuned]
