@@ -51,7 +51,7 @@ def _judge(
     by_class = [auc(scores, (labels == name).to_numpy()) for name in labels.unique() if labels.nunique() > 1]
     return "any class", 0.5 + np.abs(np.array(by_class or [np.full(len(scores), 0.5)]) - 0.5).max(0)
 
-# %% ../../nbs/concepts/from_prompts.ipynb #155fe60d
+# %% ../../nbs/concepts/from_prompts.ipynb #b4d1c33c
 _JUDGED_IMAGES = 5000
 
 
@@ -71,9 +71,8 @@ def score_by_prompts(
         known = truth[name][judged.index] if name in truth else None
         expected = concepts.classes_of(name, cohort.task, cohort.classes)
         by, aucs = _judge(sample[[index, *range(len(names), len(sample))]], known, judged.label, expected)
-        checks.append(
-            (two_group_threshold(seen[index]), floor, by, aucs[0], np.quantile(aucs[1:], 0.95, method="higher"))
-        )
+        control = np.quantile(aucs[1:], 0.95, method="higher")
+        checks.append((two_group_threshold(seen[index]), floor, by, aucs[0], control))
     contrast = f", against {format_list(map(repr, negated))}" * bool(negated)
     return ConceptScores(
         Detector(vlm.encoder, directions[: len(names)], ["whole"] * len(names)),

@@ -50,9 +50,19 @@ def _loss(model: Any, squares: Tensor, captions: Tensor, present: Tensor) -> Ten
     best = heat.topk(4, dim=1).values.mean(1)
     return _contrastive_loss(10 * best, present) + 0.3 * _contrastive_loss(200 * heat.mean(1), present)
 
-# %% ../../nbs/concepts/phantom_clip.ipynb #f93ce4de
+# %% ../../nbs/concepts/phantom_clip.ipynb #96b39017
 def train_phantom_clip(folder: str | Path, steps: int = 600, seed: int = 0) -> str:
-    """Train on synthetic images and captions, and save to `folder`. Gives the name to pass as `vlm`."""
+    """Train a small CLIP on synthetic images and captions, and return the name to pass as `vlm`.
+
+    Parameters
+    ----------
+    folder : str or Path
+        Where the model is saved.
+    steps : int, default 600
+        Training steps, of 32 images each.
+    seed : int, default 0
+        Fixes the images and the training.
+    """
     import open_clip
 
     table = load_phantom(seed=2**32 + seed, patients=max(10, min(2 * steps, 1000))).table

@@ -18,13 +18,23 @@ from ..core.errors import InputError, format_list, normalise_name, validate_choi
 from ..core.files import write_json
 from ..data.cohort import Cohort, class_titles
 
-# %% ../../nbs/concepts/sets.ipynb #6e62e725
+# %% ../../nbs/concepts/sets.ipynb #b6e23cac
 SET_FORMAT, MAX_LABELLED = 1, 200
 Finding = Annotated[str, Field(pattern=r"\S"), AfterValidator(lambda text: " ".join(text.split()))]
 
 
 class ConceptSet(BaseModel):
-    """Visual findings by class, and who chose them."""
+    """Visual findings by class, and who chose them.
+
+    Parameters
+    ----------
+    origin : str
+        Who chose the findings, in a sentence. Reports quote it.
+    modality : str, default "medical image"
+        The kind of image, such as "chest X-ray". It opens the default prompt.
+    findings : dict of str to list of str
+        The findings under the class that they speak for. Any other heading claims no class.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -48,18 +58,14 @@ class ConceptSet(BaseModel):
             for heading, names in self.findings.items()
             if normalise_name(name) in map(normalise_name, names)
         }
-        titles = class_titles(task, classes)
-        return [
-            label
-            for label, title in zip(classes, titles, strict=True)
-            if headings & {normalise_name(label), normalise_name(title)}
-        ]
+        titled = zip(classes, class_titles(task, classes), strict=True)
+        return [label for label, title in titled if headings & {normalise_name(label), normalise_name(title)}]
 
     def save(self, path: str | Path) -> None:
-        """Write the set as JSON, to be edited or used again."""
+        """Write the set to `path` as JSON, which `load_concept_set` reads."""
         write_json(Path(path).expanduser(), self.model_dump())
 
-# %% ../../nbs/concepts/sets.ipynb #8eb60929
+# %% ../../nbs/concepts/sets.ipynb #ec35634d
 def shipped_sets() -> dict[str, Path]:
     """The sets that come with the package."""
     return {path.stem: path for path in sorted(Path(str(files("medmicn_short")), "concept_sets").glob("*.json"))}
@@ -68,17 +74,22 @@ def shipped_sets() -> dict[str, Path]:
 def _parse(path: Path) -> ConceptSet:
     text = path.read_text(encoding="utf-8-sig")
     if path.suffix.lower() == ".txt":
-        return ConceptSet(
-            origin=f"The list in {path.name}.", findings={"any": list(filter(str.strip, text.split("\n")))}
-        )
+        lines = list(filter(str.strip, text.split("\n")))
+        return ConceptSet(origin=f"The list in {path.name}.", findings={"any": lines})
     content = json.loads(text)
     if isinstance(content, dict) and isinstance(version := content.get("format_version"), int) and version > SET_FORMAT:
         raise ValueError(f"its format {version} is newer than this release's {SET_FORMAT}; upgrade medmicn_short")
     return ConceptSet.model_validate(content)
 
-
+# %% ../../nbs/concepts/sets.ipynb #80e968bf
 def load_concept_set(source: str | Path) -> ConceptSet:
-    """The concept set in a file, or the shipped one of that name."""
+    """Read a `ConceptSet`.
+
+    Parameters
+    ----------
+    source : str or Path
+        The name of a shipped set, such as "covid_ct"; a JSON file; or a `.txt` file with a finding on each line.
+    """
     path = Path(source).expanduser()
     if not path.suffix and not path.is_file():
         path = shipped_sets()[validate_choice("concept set", source, shipped_sets())]
