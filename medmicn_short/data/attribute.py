@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_GROUPS', 'Attribute', 'usual_kind', 'make_attribute', 'banded']
 
-# %% ../../nbs/data/attribute.ipynb #69dfc764
+# %% ../../nbs/data/attribute.ipynb #22508ca5
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,13 +14,13 @@ import pandas as pd
 from ..core.errors import InputError, validate_choice
 from .cells import OLDEST, age_unit
 
-# %% ../../nbs/data/attribute.ipynb #3b04a74f
+# %% ../../nbs/data/attribute.ipynb #ebfe5129
 MAX_GROUPS = 50
 
 
 @dataclass(frozen=True, eq=False)
 class Attribute:
-    """An attribute's value for each image. With `groups`, the values are positions in it."""
+    """An attribute's `values`, of shape (n_images,). With `groups`, they are positions in it."""
 
     name: str
     values: np.ndarray
@@ -58,7 +58,7 @@ class Attribute:
     def __getitem__(self, rows: np.ndarray) -> "Attribute":
         return replace(self, values=self.values[rows])
 
-# %% ../../nbs/data/attribute.ipynb #9557dcea
+# %% ../../nbs/data/attribute.ipynb #05ce2aa6
 def usual_kind(values: pd.Series) -> str:
     """What a column is taken as, unless the user says otherwise."""
     return "continuous" if pd.api.types.is_numeric_dtype(values) and values.nunique() > 6 else "categorical"
@@ -68,9 +68,8 @@ def make_attribute(values: pd.Series, kind: str | None = None) -> Attribute:
     """An `Attribute` from a named column with no missing value."""
     name, numeric, distinct = str(values.name), pd.api.types.is_numeric_dtype(values), values.nunique()
     if distinct < 2:
-        raise InputError(
-            f"The attribute '{name}' has fewer than two values here, so nothing can depend on it. Choose another."
-        )
+        problem = "has fewer than two values here, so nothing can depend on it"
+        raise InputError(f"The attribute '{name}' {problem}. Choose another.")
     if validate_choice("attribute_kind", kind or usual_kind(values), ["continuous", "categorical"]) == "continuous":
         if not numeric:
             raise InputError(f"The attribute '{name}' is text, so it cannot be continuous. Leave attribute_kind unset.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RESAMPLINGS', 'assign_bands', 'default_gap', 'subsample', 'balancing_weights']
 
-# %% ../../nbs/data/resample.ipynb #eb362290
+# %% ../../nbs/data/resample.ipynb #f9f405cd
 import numpy as np
 import pandas as pd
 from scipy.optimize import brentq
@@ -14,7 +14,7 @@ from scipy.special import expit
 from ..core.errors import InputError, validate_choice
 from .attribute import Attribute
 
-# %% ../../nbs/data/resample.ipynb #c0acb421
+# %% ../../nbs/data/resample.ipynb #bd5f4f9e
 _STEEPEST = 12.0
 
 
@@ -31,12 +31,11 @@ def _biased(attribute: Attribute, positive: np.ndarray, gap: float, rng: np.rand
         return attribute[rows].gap(positive[rows]) - gap if len(set(positive[rows])) == 2 else np.nan
 
     if not excess(-_STEEPEST) < 0 < excess(_STEEPEST):
-        raise InputError(
-            f"No subsample has a gap of {gap:g} in {attribute.name} in every split. Ask for a smaller `gap`."
-        )
+        problem = f"No subsample has a gap of {gap:g} in {attribute.name} in every split."
+        raise InputError(f"{problem} Ask for a smaller `gap`.")
     return kept(brentq(excess, -_STEEPEST, _STEEPEST, xtol=1e-4))
 
-# %% ../../nbs/data/resample.ipynb #e1fe258e
+# %% ../../nbs/data/resample.ipynb #bd3454da
 def assign_bands(attribute: Attribute, count: int) -> np.ndarray:
     """Each image's group or, for a number, which of `count` equally full bands it is in."""
     return attribute.values if attribute.groups else pd.qcut(attribute.values, count, labels=False, duplicates="drop")
@@ -50,12 +49,12 @@ def _balanced(attribute: Attribute, positive: np.ndarray, rng: np.random.Generat
     bands = _matching_bands(attribute, positive)
     odds, keep = positive.sum() / (~positive).sum(), np.zeros(len(positive), bool)
     for band in np.unique(bands):
-        targets, controls = (np.flatnonzero((bands == band) & side) for side in (positive, ~positive))
-        keep[rng.permutation(targets)[: round(len(controls) * odds)]] = True
-        keep[rng.permutation(controls)[: round(len(targets) / odds)]] = True
+        positives, negatives = (np.flatnonzero((bands == band) & side) for side in (positive, ~positive))
+        keep[rng.permutation(positives)[: round(len(negatives) * odds)]] = True
+        keep[rng.permutation(negatives)[: round(len(positives) / odds)]] = True
     return keep
 
-# %% ../../nbs/data/resample.ipynb #7dec1b58
+# %% ../../nbs/data/resample.ipynb #1c5cb769
 RESAMPLINGS = ("none", "biased", "balanced")
 
 
@@ -67,7 +66,17 @@ def default_gap(attribute: Attribute) -> float:
 def subsample(
     how: str, attribute: Attribute, positive: np.ndarray, split: np.ndarray, gap: float | None = None, seed: int = 0
 ) -> np.ndarray:
-    """Which rows to keep: all (`none`), a subsample with the `gap` (`biased`), or a matched one (`balanced`)."""
+    """Which images to keep, as booleans of shape (n_images,).
+
+    Parameters
+    ----------
+    how : {"none", "biased", "balanced"}
+        Keep all, a subsample with the `gap`, or one whose classes have the same distribution of `attribute`.
+    attribute, positive, split : of shape (n_images,)
+        Each image's attribute, whether it is positive, and the name of its split.
+    gap : float, optional
+        The positives' mean minus the negatives', in the attribute's unit. By default, `default_gap(attribute)`.
+    """
     how = validate_choice("resample", how, RESAMPLINGS)
     if gap is not None and how != "biased":
         raise InputError("`gap` has no effect unless `resample` is biased. Set that too, or leave `gap` out.")

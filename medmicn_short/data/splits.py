@@ -6,7 +6,7 @@
 __all__ = ['SPLITS', 'SHARES', 'SPELLINGS', 'split_by_patient', 'assign_splits', 'leaked_copies', 'link_by_copies',
            'conflicting_copies']
 
-# %% ../../nbs/data/splits.ipynb #5608bab2
+# %% ../../nbs/data/splits.ipynb #c3cb5428
 from pathlib import Path
 
 import numpy as np
@@ -18,17 +18,17 @@ from ..core.errors import InputError, format_list, normalise_name
 from ..core.files import file_digest
 from .cells import bad_cells
 
-# %% ../../nbs/data/splits.ipynb #363a0c98
+# %% ../../nbs/data/splits.ipynb #d39fc204
 SPLITS = ("train", "val", "test")
 SHARES = {"train": 0.6, "val": 0.1, "test": 0.3}
 
 
 def split_by_patient(patient: pd.Series, label: pd.Series, shares: dict[str, float], seed: int) -> pd.Series:
-    """For each row, the one of `shares` that its patient is dealt to."""
+    """For each row, the one of `shares` that its patient is assigned to."""
     rarity = label.value_counts().sort_index().rank(method="first")
     stratum = label.map(rarity).groupby(patient).min()
     rng, edges = np.random.default_rng(seed), np.cumsum(list(shares.values())) / sum(shares.values())
-    dealt: dict[str, str] = {}
+    assigned: dict[str, str] = {}
     for _, members in stratum.groupby(stratum):
         count = len(members)
         places = np.searchsorted(edges, (np.arange(count) + 0.5) / count)
@@ -36,8 +36,8 @@ def split_by_patient(patient: pd.Series, label: pd.Series, shares: dict[str, flo
             places[1 - len(shares) :] = np.maximum(places[1 - len(shares) :], np.arange(1, len(shares)))
             if 1 not in places:
                 places[np.argmax(places > 1) - 1] = 1
-        dealt.update(zip(rng.permutation(members.index), np.array(list(shares))[places], strict=True))
-    return patient.map(dealt).astype(str)
+        assigned.update(zip(rng.permutation(members.index), np.array(list(shares))[places], strict=True))
+    return patient.map(assigned).astype(str)
 
 # %% ../../nbs/data/splits.ipynb #1aa688ca
 SPELLINGS = {name: name for name in SPLITS} | {"training": "train", "testing": "test"}
@@ -62,28 +62,28 @@ def assign_splits(patient: pd.Series, label: pd.Series, given: pd.Series | None 
         split[train] = split_by_patient(patient[train], label[train], {"train": 6, "val": 1}, seed)
     return split.astype(str)
 
-# %% ../../nbs/data/splits.ipynb #90540339
+# %% ../../nbs/data/splits.ipynb #f157fd7f
+def _suspect_digests(paths: pd.Series, group: pd.Series) -> pd.Series:
+    """The digest of each file whose size also occurs in another `group`. The other rows are left out."""
+    size = paths.map(lambda path: Path(path).stat().st_size)
+    return paths[group.groupby(size).transform("nunique") > 1].map(file_digest)
+
+# %% ../../nbs/data/splits.ipynb #1b2f5391
 def leaked_copies(paths: pd.Series, split: pd.Series) -> pd.Series:
     """Which rows are byte-for-byte copies of an image in a later split (train, then val, then test)."""
     rank = split.map(SPLITS.index)
-    size = paths.map(lambda path: Path(path).stat().st_size)
-    suspects = rank.groupby(size).transform("nunique") > 1
-    latest = rank[suspects].groupby(paths[suspects].map(file_digest)).transform("max")
-    return rank < latest.reindex(rank.index)
+    return rank < rank.groupby(_suspect_digests(paths, rank)).transform("max")
 
-# %% ../../nbs/data/splits.ipynb #5ea8d480
+# %% ../../nbs/data/splits.ipynb #d51148a4
 def link_by_copies(paths: pd.Series, patient: pd.Series) -> pd.Series:
     """For each row, the first by name of the patients that identical images link to its patient."""
-    suspects = patient.groupby(paths.map(lambda path: Path(path).stat().st_size)).transform("nunique") > 1
-    person, people = pd.factorize(patient, sort=True)
-    picture, pictures = pd.factorize(paths[suspects].map(file_digest))
-    edges, nodes = (person[suspects.to_numpy()], len(people) + picture), len(people) + len(pictures)
+    digests, (person, people) = _suspect_digests(paths, patient), pd.factorize(patient, sort=True)
+    picture, pictures = pd.factorize(digests)
+    edges, nodes = (person[patient.index.isin(digests.index)], len(people) + picture), len(people) + len(pictures)
     _, group = connected_components(coo_array((np.ones(len(picture)), edges), (nodes, nodes)), directed=False)
     return patient.map(pd.Series(people, people).groupby(group[: len(people)]).transform("first"))
 
-# %% ../../nbs/data/splits.ipynb #a5af2d05
+# %% ../../nbs/data/splits.ipynb #f3925472
 def conflicting_copies(paths: pd.Series, label: pd.Series) -> pd.Series:
     """Which rows are byte-for-byte copies of an image with another label."""
-    suspects = label.groupby(paths.map(lambda path: Path(path).stat().st_size)).transform("nunique") > 1
-    labels = label[suspects].groupby(paths[suspects].map(file_digest)).transform("nunique")
-    return labels.reindex(label.index) > 1
+    return label.groupby(_suspect_digests(paths, label)).transform("nunique") > 1
