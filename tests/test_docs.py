@@ -159,7 +159,10 @@ def run_command(words, background):
         target = Path("installed").resolve()
         subprocess.run([sys.executable, "-m", *words, "--no-deps", "--target", target], cwd=ROOT, check=True)
         shipped = {path.name for path in target.glob("medmicn_short/**/*")}
-        assert {"py.typed", "phantom.json", *(path.name for path in ROOT.glob("nbs/*.ipynb"))} <= shipped
+        notebooks = {path.name for pattern in ("*.ipynb", "chapters/*.ipynb") for path in ROOT.glob(f"nbs/{pattern}")}
+        assert {"py.typed", "phantom.json", *notebooks} - {"index.ipynb"} <= shipped
+        copy = "from medmicn_short.api.notebooks import copy_notebooks; print(len(copy_notebooks('../copies')))"
+        assert int(subprocess.check_output([sys.executable, "-c", copy], cwd=target)) == len(notebooks & shipped)
 
 
 @pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.stem)

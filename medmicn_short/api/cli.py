@@ -91,7 +91,7 @@ def _parser() -> argparse.ArgumentParser:
             "run": "Run a report.",
             "audit": "Run the shortcut report for each data set, task and attribute, and index the verdicts.",
             "fetch": "Download a public data set.",
-            "notebooks": "Copy the reports and the tutorial into a folder.",
+            "notebooks": "Copy the reports, the tutorial and the chapters into a folder.",
         }.items()
     )
     run.add_argument("report", choices=REPORTS[:-1])
