@@ -1,19 +1,28 @@
-"""What the tests share: the real data, where it is at hand, a way to run a report, and servers on 127.0.0.1."""
+"""What the tests share: the real data, where it is at hand, ways to run a report, and servers on 127.0.0.1.
+
+A new kernel or process spends seconds on importing torch. So each report runs once through papermill, and other tests
+run its cells in their own process.
+"""
 
 import hashlib
 import io
 import json
 import tarfile
 import threading
+from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
+import nbformat
 import papermill
 import pytest
 
+from medmicn_short.audit import measures, sweep
 from medmicn_short.data.download import DOWNLOADS, Remote
+from medmicn_short.report.page import Plot
+from medmicn_short.training import batched
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -40,6 +49,39 @@ def run_report(tmp_path):
         return json.loads((tmp_path / "out" / "summary.json").read_text(), parse_constant=pytest.fail)
 
     return run
+
+
+@pytest.fixture
+def run_cells(tmp_path, monkeypatch):
+    """As `run_report`, in this process."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, folder=ROOT / "nbs", **parameters):
+        notebook = nbformat.read(folder / f"{name}.ipynb", 4)
+        names = {"__name__": "__main__"}
+        for cell in notebook.cells:
+            if cell.cell_type == "code":
+                exec(cell.source, names)
+            if "parameters" in cell.metadata.get("tags", []):
+                names |= {"out_dir": "out"} | parameters
+        return json.loads((tmp_path / "out" / "summary.json").read_text(), parse_constant=pytest.fail)
+
+    return run
+
+
+@pytest.fixture
+def brief_sweeps(monkeypatch):
+    """A few training steps and bootstrap draws, for tests that do not depend on what a sweep learns."""
+    monkeypatch.setattr(measures, "DRAWS", 20)
+    config = sweep.SweepConfig(steps=15)
+    monkeypatch.setattr(sweep, "SweepConfig", lambda: config)
+    monkeypatch.setattr(batched, "CONCEPT_SWEEP_CONFIG", replace(batched.CONCEPT_SWEEP_CONFIG, steps=30))
+
+
+@pytest.fixture
+def blank_figures(monkeypatch):
+    """Figures are still built, but not turned into PNG and SVG. For tests whose figures another test renders."""
+    monkeypatch.setattr(Plot, "render", lambda plot, kind: plot.figure and b"")
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from medmicn_short.api.parameters import cohort_for
 from medmicn_short.concepts.phantom_clip import train_phantom_clip
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_prompts_to_labels_to_a_classifier(tmp_path):
     vlm, cohort = train_phantom_clip(tmp_path / "clip", steps=150), ms.load_cohort("phantom", patients=300)
     extras = ["pleural effusion", "Nodules", "a shadow that " + "goes on and " * 5 + "on"]

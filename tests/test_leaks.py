@@ -9,24 +9,18 @@ import torch
 
 import medmicn_short as ms
 from medmicn_short.api import naming
-from medmicn_short.audit import measures, sweep
 from medmicn_short.data.extra_tables import with_only_concepts
 from medmicn_short.metrics import cross_fitting
-from medmicn_short.training import batched
 
 BLACK_BOX = {"mitigate": "reverse", "fairness_limit": 0.02}
 CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
 
 
 @pytest.fixture(autouse=True)
-def brief_audits(monkeypatch):
+def brief_audits(brief_sweeps, monkeypatch):
     """A leak shows after a few steps as well as after many, and intervals and maps play no part."""
-    monkeypatch.setattr(measures, "DRAWS", 20)
     monkeypatch.setattr(naming, "_AVERAGED", 2)
     monkeypatch.setattr(naming, "_CARDS", 0)
-    recipe = sweep.SweepConfig(steps=15)
-    monkeypatch.setattr(sweep, "SweepConfig", lambda: recipe)
-    monkeypatch.setattr(batched, "CONCEPT_SWEEP_CONFIG", replace(batched.CONCEPT_SWEEP_CONFIG, steps=30))
 
 
 def audits(options, fold=None):

@@ -38,11 +38,13 @@ def test_a_table_of_scores_with_a_u_shaped_gap(run_report, tmp_path):
     assert page.count("<table") == len(list((tmp_path / "out/tables").glob("*.csv")))
 
 
+@pytest.mark.usefixtures("brief_sweeps", "blank_figures")
 def test_with_no_table_the_phantom_is_used(tmp_path):
     report = FairnessReport(patients=200, image_size=32, out_dir=str(tmp_path)).run()
     assert repr(report).startswith("Synthetic data") and list(report.summary) == ["age", "sex"]
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 def test_a_checkpoint_with_its_own_split(tmp_path):
     table = ms.load_cohort("phantom", patients=200).table
     table.to_csv(tmp_path / "labels.csv", index=False)
@@ -62,6 +64,7 @@ def test_a_checkpoint_with_its_own_split(tmp_path):
     assert "your model" in Path(tmp_path, "figures/unfairness_by_encoding.svg").read_text()
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 def test_the_audit_and_the_fairness_report_give_one_table():
     cohort = ms.load_cohort("phantom", patients=200)
     audit = ms.audit_cohort(cohort, image_size=32, n_scales=3, n_seeds=1, cross_fit=False)
@@ -120,6 +123,7 @@ def test_a_function_is_audited_from_its_scores_and_test_labels_move_no_threshold
     assert "cannot prove" in repr(audit) and audit.predictions.predicted.equals(spoilt.predictions.predicted)
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 def test_a_model_of_ours_is_never_tested_on_its_training_patients(tagged):
     cohort = ms.Cohort.from_table(tagged[0], attributes=["site"], where="age > 60")
     model = ms.train_classifier(cohort, "blackbox", depth="head", image_size=32, epochs=1)

@@ -11,7 +11,6 @@ import warnings
 from importlib import import_module
 from pathlib import Path
 
-import nbformat
 import numpy as np
 import pytest
 
@@ -87,23 +86,17 @@ def test_a_star_import_brings_the_released_names():
     assert {"InputError", "listing", "calls_of", "mean_auc"} <= set(names)
 
 
-SMALL = {"patients": 150, "image_size": 32, "out_dir": "out"}
+SMALL = {"patients": 150, "image_size": 32}
 COPIES = {
     "short_sweep": {"n_scales": 3, "n_seeds": 1, "cross_fit": False},
     "train_micn": {"depth": "head", "epochs": 1},
     "label_concepts": {"n_examples": 5, "keep_flagged": True},
     "fairness_report": {},
-    "tutorial": {"patients": 500},
+    "tutorial": {"patients": 200},
 }
 
 
 @pytest.mark.parametrize("name", COPIES)
-def test_a_users_copy_of_a_released_notebook_runs_with_no_warning(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names = {"__name__": "__main__"}
-    for cell in nbformat.read(RELEASED / f"{name}.ipynb", 4).cells:
-        if cell.cell_type == "code":
-            exec(cell.source, names)
-            if "parameters" in cell.metadata.get("tags", []):
-                names |= SMALL | COPIES[name]
-    assert (tmp_path / "out" / "summary.json").exists() and (tmp_path / "out" / "report.html").exists()
+@pytest.mark.usefixtures("brief_sweeps", "blank_figures")
+def test_a_users_copy_of_a_released_notebook_runs_with_no_warning(name, run_cells, tmp_path):
+    assert run_cells(name, RELEASED, **SMALL | COPIES[name]) and (tmp_path / "out" / "report.html").exists()

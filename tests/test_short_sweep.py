@@ -1,28 +1,24 @@
-"""The main job, run as users run it."""
-
-import json
+"""The main job, run as users run it. `test_batch.py` runs it through papermill."""
 
 import pandas as pd
 import pytest
-from papermill import PapermillExecutionError
 
 import medmicn_short as ms
 from medmicn_short.api.jobs import ShortSweep
 
 
-def test_phantom_is_the_default_and_is_called_synthetic(run_report, tmp_path):
-    summary = run_report("short_sweep", task="effusion", patients=400, image_size=64, n_scales=9, n_seeds=2)
+@pytest.mark.usefixtures("blank_figures")
+def test_phantom_is_the_default_and_is_called_synthetic(run_cells, tmp_path):
+    summary = run_cells("short_sweep", task="effusion", patients=400, image_size=64, n_scales=9, n_seeds=2)
     assert summary["cohort"]["synthetic"] and summary["cohort"]["patients"] == 400
     assert summary["bounds"]["lower"] < summary["baseline"]["encoding_error"] < summary["bounds"]["upper"]
     models = pd.read_csv(tmp_path / "out/models.csv")
     assert len(models) == 18 and {"scale", "seed", "auc", "encoding_error", "unfairness", "kept"} <= set(models)
     assert len(list((tmp_path / "out/figures").glob("*.svg"))) == 6
     assert {"age", "sex", "age × sex"} < set(pd.read_csv(tmp_path / "out/groups.csv").attribute)
-    cells = json.loads((tmp_path / "out.ipynb").read_text())["cells"]
-    first = next(output for cell in cells for output in cell.get("outputs", []))
-    assert first["data"]["text/plain"][0].startswith("Synthetic data")
 
 
+@pytest.mark.usefixtures("blank_figures")
 def test_biased_nih_has_a_shortcut_that_can_be_mitigated(shared, tmp_path):
     nih = {"task": "effusion", "dataset": "nih", "data_dir": str(shared / "data/nih"), "image_size": 64}
     small = {"n_scales": 9, "n_seeds": 2, "out_dir": str(tmp_path / "out")}
@@ -34,6 +30,7 @@ def test_biased_nih_has_a_shortcut_that_can_be_mitigated(shared, tmp_path):
     assert ms.load_model(tmp_path / "out/model").classes == ("0", "1")
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 def test_another_site_with_three_groups_and_gaps(tmp_path):
     for seed, name in enumerate(["ours", "theirs"]):
         table = ms.load_cohort("phantom", seed=seed, patients=200).table.drop(columns="split")
@@ -46,6 +43,6 @@ def test_another_site_with_three_groups_and_gaps(tmp_path):
     assert any("no usable band" in note for note in audit.summary["cohort"]["notes"])
 
 
-def test_a_misspelt_parameter_stops_the_report(run_report):
-    with pytest.raises(PapermillExecutionError, match="Did you mean 'attribute'"):
-        run_report("short_sweep", atribute="sex")
+def test_a_misspelt_parameter_stops_the_report(run_cells):
+    with pytest.raises(ms.InputError, match="Did you mean 'attribute'"):
+        run_cells("short_sweep", atribute="sex")

@@ -40,6 +40,7 @@ def test_automatic_labels_open_whole_and_are_known_to_be_automatic():
     assert "Labelled from" in cohort.notes[-1]  # and no warning of another split
 
 
+@pytest.mark.usefixtures("brief_sweeps", "blank_figures")
 def test_results_keep_every_key_and_column(tmp_path):
     ShortSweep(patients=200, image_size=32, n_scales=3, n_seeds=1, cross_fit=False, out_dir=str(tmp_path)).run()
     then, now = (json.loads((folder / "summary.json").read_text()) for folder in (AUDIT, tmp_path))

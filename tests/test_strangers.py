@@ -1,11 +1,11 @@
 """A new user's files and machine."""
 
-import os
 import resource
 import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -66,11 +66,8 @@ def test_missing_and_unreadable_files_are_named_at_once(tmp_path):
         ms.Cohort.from_table(table, root=tmp_path)
 
 
-def test_with_no_network_the_error_says_what_to_download(tmp_path):
-    code = "from medmicn_short.models.backbones import *; Backbone(describe_backbone('resnet18'))"
-    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
-    done = subprocess.run([sys.executable, "-c", code], env=offline, capture_output=True, text=True)
-    assert "hf download timm/resnet18.a1_in1k" in done.stderr
+def test_the_command_is_installed():
+    assert "audit" in subprocess.check_output([Path(sys.executable).with_name("medmicn-short"), "--help"], text=True)
 
 
 def test_importing_and_help_load_nothing_heavy():

@@ -11,6 +11,15 @@ import pytest
 
 import medmicn_short as ms
 
+OFFLINE = """
+import sys
+import medmicn_short as ms
+from medmicn_short.models.backbones import Backbone, describe_backbone
+
+print(*ms.load_model("out/model").predict(sys.argv[1:]).idxmax(axis=1))
+Backbone(describe_backbone("resnet18"))
+"""
+
 
 def by_the_printed_rules(model, scores):
     """What a reader of the report would work out by hand."""
@@ -48,12 +57,12 @@ def test_rulebook_on_wbcatt(shared, tmp_path):
     assert by_the_printed_rules(model, coins) == probabilities.idxmax(axis=1).tolist()
 
 
-def test_own_table_with_gaps_and_soft_labels(run_report, tmp_path):
+def test_own_table_with_gaps_and_soft_labels(run_cells, tmp_path):
     table = ms.load_cohort("phantom", patients=150).table.rename(columns={"label": "Diagnosis"})
     table["<b>=haze$"] = (0.1 + 0.8 * table["basal haze"]).mask(table.index % 3 == 0)
     table.to_csv(tmp_path / "labels.csv", sep=";", decimal=",", index=False)
     settings = {"depth": "head", "image_size": 64, "epochs": 3}
-    summary = run_report("train_micn", table="labels.csv", task="diagnosis", concepts="<b>=haze$, nodule", **settings)
+    summary = run_cells("train_micn", table="labels.csv", task="diagnosis", concepts="<b>=haze$, nodule", **settings)
 
     assert summary["model"]["concepts"] == ["<b>=haze$", "nodule"] and not summary["explanations_drive_prediction"]
     page = (tmp_path / "out/report.html").read_text()
@@ -61,16 +70,12 @@ def test_own_table_with_gaps_and_soft_labels(run_report, tmp_path):
     written = pd.read_csv(tmp_path / "out/predictions.csv", dtype=str)
     assert list(written)[:5] == ["image", "patient", "split", "label", "predicted"]
 
-    program = "import sys, medmicn_short as ms; print(*ms.load_model('out/model').predict(sys.argv[1:]).idxmax(axis=1))"
-    bare = os.environ | {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HOME": str(tmp_path / "hub"),
-        "MEDMICN_CACHE": str(tmp_path / "new"),
-    }
-    printed = subprocess.check_output(
-        [sys.executable, "-c", program, *written.image], cwd=tmp_path, env=bare, text=True
-    )
-    assert printed.split() == written.predicted.tolist()
+    # On a machine with no network and no caches, the model predicts, and a new backbone says what to download.
+    bare = {"HF_HUB_OFFLINE": "1", "HF_HOME": "hub", "HF_HUB_CACHE": "hub", "MEDMICN_CACHE": "new"}
+    command = [sys.executable, "-c", OFFLINE, *written.image]
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | bare, capture_output=True, text=True)
+    assert done.stdout.split() == written.predicted.tolist(), done.stderr
+    assert "hf download timm/resnet18.a1_in1k" in done.stderr
 
 
 def test_a_data_set_without_concepts_is_refused(shared):

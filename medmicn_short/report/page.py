@@ -40,13 +40,15 @@ from ..data.cohort import Cohort, class_titles
 from ..metrics.error_tests import MIN_PATIENTS
 from .shareable import IDENTIFIERS, PLACES, Redactor, find_names, pseudonymise
 
-# %% ../../nbs/report/page.ipynb #eb5637c8
+# %% ../../nbs/report/page.ipynb #a35da119
 BLUE, ORANGE, GREEN, RED, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PINK, "#56B4E9", "#F0E442", "#000000"]),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10.5,
+    "figure.autolayout": False,
+    "figure.constrained_layout.use": False,
     "font.size": 10,
     "legend.frameon": False,
     "text.parse_math": False,
@@ -74,6 +76,9 @@ class Plot:
         """The figure as a PNG or SVG file's bytes."""
         buffer = io.BytesIO()
         with mpl.rc_context(_STYLE):
+            if engine := self.figure.get_layout_engine():  # left on, it would draw each file twice
+                engine.execute(self.figure)
+                self.figure.set_layout_engine(None)
             self.figure.savefig(buffer, format=kind, dpi=100)
         return buffer.getvalue()
 
