@@ -22,7 +22,8 @@ from ..models.backbones import Backbone
 from ..models.ensemble import ConceptStack, Stack
 from ..models.micn import Fused
 from ..models.network import Network, Projection
-from ..training.batched import BYPASS, Concepts, export_concept_network, export_network, fit_rule_layer
+from ..training.batched import BYPASS, Concepts
+from ..training.export import export_concept_network, export_network, fit_rule_layer
 from ..training.saving import ModelMetadata, record_patients
 from ..training.trainer import learn_typical, make_training_labels
 

@@ -8,7 +8,7 @@ __all__ = ['Paths', 'Corrections', 'Explanation', 'Classifier', 'reading_images'
 # %% ../../nbs/api/classifier.ipynb #4f1cee14
 import copy
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -171,7 +171,7 @@ def load_model(
     model = Classifier(network.to(pick_device(device)), origin)
     return _rescaled(model, with_choices(model.scaling, window, bit_depth))
 
-# %% ../../nbs/api/classifier.ipynb #eda24e13
+# %% ../../nbs/api/classifier.ipynb #07889a12
 def _design(cohort: Cohort, head: str, depth: str, semantics: str, tnorm: str) -> ModelConfig:
     head = validate_choice("head", head, HEADS)
     if head != "blackbox" and not cohort.concepts:
@@ -228,7 +228,7 @@ def train_classifier(
         synthetic=cohort.synthetic,
         automatic_concepts=cohort.automatic_concepts and bool(design.concepts),
         rules=rule_table(network, output, make_training_labels(val, network)[0]).to_dict("records"),
-        plan=asdict(plan),
+        plan=plan.as_stored(),
         history=history.to_dict("records"),
         patients=record_patients(cohort),
     )

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIN_CONFIDENCE', 'neutralised', 'ConceptActivations', 'predict_at', 'Carriers', 'find_carriers']
 
-# %% ../../nbs/audit/carriers.ipynb #d99afa20
+# %% ../../nbs/audit/carriers.ipynb #8d0fb0b8
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -33,7 +33,8 @@ from ..metrics.error_tests import ALPHA, score_test
 from ..metrics.fairness import unfairness
 from ..metrics.inference import confirm_by_holm
 from ..metrics.targets import Targets, class_rows, patient_draws
-from ..models.ensemble import ConceptStack, FusedStack
+from ..models.ensemble import ConceptStack
+from ..models.micn import Fused
 
 # %% ../../nbs/audit/carriers.ipynb #7efca315
 def neutralised(values: np.ndarray, fold: Targets) -> np.ndarray:
@@ -47,7 +48,7 @@ def neutralised(values: np.ndarray, fold: Targets) -> np.ndarray:
                 mended[rows] = np.interp(values[rows], own, whole)
     return mended
 
-# %% ../../nbs/audit/carriers.ipynb #ebb6b349
+# %% ../../nbs/audit/carriers.ipynb #049e44a8
 @dataclass(frozen=True, eq=False)
 class ConceptActivations:
     """What the baseline models of one fold compute for every image."""
@@ -77,7 +78,7 @@ class ConceptActivations:
     def terms(self, rows: np.ndarray | None = None) -> np.ndarray:
         """Each part's term in the logit: (seeds, parts, n). It is 0 outside `rows`, by default the test images."""
         rows = self.fold.split == "test" if rows is None else rows
-        terms, pairs = torch.zeros_like(self.parts[:, 0, :, 0]), 1 if isinstance(self.stack, FusedStack) else 6
+        terms, pairs = torch.zeros_like(self.parts[:, 0, :, 0]), 1 if isinstance(self.stack.head, Fused) else 6
         for code in np.unique(self.fold.label):
             wanted, train = ((self.fold.label == code) & among for among in (rows, self.fold.split == "train"))
 

@@ -5,24 +5,36 @@
 # %% auto #0
 __all__ = ['DCR', 'Fused']
 
-# %% ../../nbs/models/micn.ipynb #f770efcb
+# %% ../../nbs/models/micn.ipynb #1f5490ee
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from .baselines import Head, Output
 from .concept_embedding import EMBEDDING, ConceptEmbedding
 from .logic import Reasoner
+from .stacked import ONE_MODEL, ModelAxes, StackedLinear
 
-# %% ../../nbs/models/micn.ipynb #a802b649
+# %% ../../nbs/models/micn.ipynb #63015d65
 class DCR(Head):
     """The Deep Concept Reasoner: its rules decide."""
 
-    def __init__(self, features: int, concepts: int, classes: int, semantics: str, tnorm: str) -> None:
+    def __init__(
+        self,
+        features: int,
+        concepts: int,
+        classes: int,
+        semantics: str,
+        tnorm: str,
+        models: ModelAxes = ONE_MODEL,
+        size: int = EMBEDDING,
+    ) -> None:
         super().__init__()
-        self.embedding, self.reasoner = ConceptEmbedding(features, concepts), Reasoner(classes, semantics, tnorm)
+        self.embedding = ConceptEmbedding(features, concepts, models, size)
+        if not models.shape:  # only a single model writes rules
+            self.reasoner = Reasoner(classes, semantics, tnorm)
 
     def decide(self, f: Tensor, embeddings: Tensor, truth: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The logits, and the part of them that bypasses the concepts."""
+        """The logits (n, classes), and the part of them that bypasses the concepts."""
         return (truth + 1e-30).log(), None
 
     def forward(self, f: Tensor, imposed: Tensor | None = None) -> Output:
@@ -32,15 +44,58 @@ class DCR(Head):
         rule = rules[torch.arange(len(f)), :, logits.argmax(1)]
         return Output(logits, concept_logits, concepts, truth, truth > 0.5, rule, bypass)
 
-# %% ../../nbs/models/micn.ipynb #a21e4626
+# %% ../../nbs/models/micn.ipynb #9020a974
 class Fused(DCR):
-    """Med-MICN as published: a linear layer decides, and the rules are trained beside it."""
+    """Med-MICN as published: a linear layer decides, and the rules are trained beside it.
 
-    def __init__(self, features: int, concepts: int, classes: int, semantics: str, tnorm: str) -> None:
-        super().__init__(features, concepts, classes, semantics, tnorm)
-        self.from_image = nn.Linear(features, classes)
-        self.from_concepts = nn.Linear(concepts * EMBEDDING, classes, bias=False)
+    Parameters
+    ----------
+    features, concepts, classes : int
+        The length of the image's vector, and the numbers of concepts and of logits.
+    semantics : {"dcr", "printed"}, default "dcr"
+    tnorm : {"godel", "product"}, default "godel"
+        How the rules are evaluated. See `class_truth`.
+    models : ModelAxes, default a single model
+        `parts` and `combine` serve any number of models. Calling the head needs a single one.
+    size : int, default 8
+        The length of a concept's embedding.
+    bypass : StackedLinear, optional
+        An existing layer to use as the bypass.
+    """
+
+    used: Tensor  # (..., concepts + 1): whether each concept, and last the bypass, reaches the decision
+
+    def __init__(
+        self,
+        features: int,
+        concepts: int,
+        classes: int,
+        semantics: str = "dcr",
+        tnorm: str = "godel",
+        models: ModelAxes = ONE_MODEL,
+        size: int = EMBEDDING,
+        bypass: StackedLinear | None = None,
+    ) -> None:
+        super().__init__(features, concepts, classes, semantics, tnorm, models, size)
+        self.from_image = bypass or models.linear(features, classes)
+        self.from_concepts = models.linear(concepts * size, classes, bias=bool(models.shape))
+        self.register_buffer("used", torch.ones(*models.shape, concepts + 1, dtype=torch.bool), persistent=False)
+
+    def _terms(self, f: Tensor, embeddings: Tensor) -> Tensor:
+        weight = self.from_concepts.weight.unflatten(-1, (self.embedding.concepts, -1)).mT.contiguous()
+        terms = (weight[..., None].to(embeddings.dtype) * embeddings.unsqueeze(-4)).sum(-3).transpose(-3, -2)
+        return torch.cat([terms, self.from_image(f).unsqueeze(-3)], -3)
+
+    def parts(self, f: Tensor) -> tuple[Tensor, Tensor]:
+        """Columns (..., features, n) to concept logits (..., concepts, n) and terms (..., concepts + 1, classes, n)."""
+        logits, _, embeddings = self.embedding.embed(f)
+        return logits, self._terms(f, embeddings)
+
+    def combine(self, parts: Tensor) -> Tensor:
+        """Logits (..., classes, n): the sum of the parts that are `used`."""
+        total, bias = (parts * self.used[..., None, None]).sum(-3), self.from_concepts.bias
+        return total if bias is None else total + bias[..., None]
 
     def decide(self, f: Tensor, embeddings: Tensor, truth: Tensor) -> tuple[Tensor, Tensor | None]:
-        bypass = self.from_image(f)
-        return bypass + self.from_concepts(embeddings.flatten(1)), bypass
+        parts = self._terms(f.T, embeddings.permute(2, 1, 0))
+        return self.combine(parts).T, parts[-1].T

@@ -4,35 +4,23 @@
 
 # %% auto #0
 __all__ = ['TaskLoss', 'BYPASS', 'CONCEPT_SWEEP_CONFIG', 'CONCEPT_WEIGHT', 'GUARD_WEIGHT', 'SweepConfig', 'optimise',
-           'train_stack', 'Concepts', 'train_concept_stack', 'export_network', 'export_concept_network',
-           'fit_rule_layer']
+           'train_stack', 'Concepts', 'train_concept_stack']
 
-# %% ../../nbs/training/batched.ipynb #5e385d8d
+# %% ../../nbs/training/batched.ipynb #5fd0358a
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from tqdm import tqdm
 
 from ..core.settings import fast_dtype
 from ..data.attribute import Attribute
-from ..models.backbones import Backbone
-from ..models.concept_embedding import EMBEDDING
-from medmicn_short.models.ensemble import (
-    STACK_EMBEDDING,
-    ConceptStack,
-    FusedStack,
-    RulebookStack,
-    Stack,
-    scale_gradient,
-)
-from ..models.micn import Fused
-from ..models.network import ModelConfig, Network, Projection
+from ..models.ensemble import ConceptStack, Stack, scale_gradient
 from ..models.rulebook import Rulebook
+from .loop import hold_then_decay, train_steps
 from medmicn_short.training.losses import (
     attribute_loss,
     attribute_targets,
@@ -58,7 +46,7 @@ class SweepConfig:
     weight_decay: float = 0.01
     mixed_precision: bool = True  # only where it needs no loss scaling, which would tie the models together
 
-# %% ../../nbs/training/batched.ipynb #b9ccaa54
+# %% ../../nbs/training/batched.ipynb #1ca057e5
 TaskLoss = Callable[[Tensor, Tensor], Tensor]  # representations and their rows, to a loss (seeds, scales)
 
 
@@ -68,53 +56,69 @@ def optimise(
     attribute: Attribute,
     task_loss: TaskLoss,
     generators: Sequence[torch.Generator],
-    recipe: SweepConfig,
-    row_weight: Tensor | None = None,
+    config: SweepConfig,
+    sample_weight: Tensor | None = None,
 ) -> None:
-    """Train `stack` in place on the rows of `x` (n, d), drawn in proportion to `row_weight`."""
+    """Train `stack` in place on the rows of `x` (n, d), drawn in proportion to `sample_weight`."""
     targets = attribute_targets(attribute).to(x.device)
-    groups: list[dict[str, Any]] = [
-        {"params": [weight for name, weight in stack.named_parameters() if not name.startswith("attribute_head")]},
-        {"params": stack.attribute_head.parameters(), "lr": recipe.learning_rate * recipe.attribute_speed},
-    ]
-    optimiser = torch.optim.AdamW(groups, recipe.learning_rate, weight_decay=recipe.weight_decay, fused=True)
-    schedule = torch.optim.lr_scheduler.LambdaLR(optimiser, lambda step: min(1, 2 - 2 * step / recipe.steps))
-    bf16 = recipe.mixed_precision and fast_dtype(x.device) == torch.bfloat16
-    chances, count = torch.ones(len(x)) if row_weight is None else row_weight, recipe.steps * recipe.batch_size
-    draws = torch.stack([torch.multinomial(chances, count, replacement=True, generator=g) for g in generators])
-    for rows in tqdm(draws.to(x.device).split(recipe.batch_size, 1), "Training the sweep", leave=False, delay=1):
-        noise = torch.stack([torch.randn(recipe.batch_size, x.shape[1], generator=g) for g in generators])
+    bf16 = config.mixed_precision and fast_dtype(x.device) == torch.bfloat16
+
+    def compute_loss(rows: Tensor) -> Tensor:
+        noise = torch.stack([torch.randn(config.batch_size, x.shape[1], generator=g) for g in generators])
         with torch.autocast(x.device.type, torch.bfloat16) if bf16 else nullcontext():
-            representation = stack.encoder(x[rows].add_(noise.to(x.device), alpha=recipe.noise).mT[:, None])
+            representation = stack.encoder(x[rows].add_(noise.to(x.device), alpha=config.noise).mT[:, None])
             loss = task_loss(representation, rows)
             attribute_pred = stack.attribute_head(scale_gradient(representation, stack.scales))
-        loss = loss + recipe.attribute_weight * attribute_loss(attribute_pred.float(), targets[rows])
-        optimiser.zero_grad()
-        loss.sum().backward()
-        optimiser.step()
-        schedule.step()
+        return (loss + config.attribute_weight * attribute_loss(attribute_pred.float(), targets[rows])).sum()
 
-# %% ../../nbs/training/batched.ipynb #981375e8
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for name, weight in stack.named_parameters() if not name.startswith("attribute_head")]},
+        {"params": stack.attribute_head.parameters(), "lr": config.learning_rate * config.attribute_speed},
+    ]
+    optimiser = torch.optim.AdamW(groups, config.learning_rate, weight_decay=config.weight_decay, fused=True)
+    weight, count = torch.ones(len(x)) if sample_weight is None else sample_weight, config.steps * config.batch_size
+    draws = torch.stack([torch.multinomial(weight, count, replacement=True, generator=g) for g in generators])
+    batches, title = draws.to(x.device).split(config.batch_size, 1), "Training the sweep"
+    train_steps(optimiser, batches, compute_loss, lambda step: hold_then_decay(step / config.steps), title=title)
+
+# %% ../../nbs/training/batched.ipynb #ba91995e
 def train_stack(
     x: Tensor,
     label: Tensor,
     attribute: Attribute,
     scales: Sequence[float],
     seeds: Sequence[int],
-    recipe: SweepConfig,
+    config: SweepConfig,
     clinical_weight: Sequence[float] | None = None,
-    row_weight: Tensor | None = None,
+    sample_weight: Tensor | None = None,
 ) -> Stack:
-    """Train a black box for each seed and scale."""
+    """Train a black box for each seed and scale.
+
+    Parameters
+    ----------
+    x : tensor of shape (n_images, n_features)
+        The training images' projected features.
+    label : tensor of shape (n_images,)
+        Booleans for two classes, or else class numbers.
+    attribute : Attribute
+        What the attribute head learns to predict.
+    scales, seeds : sequences
+        The gradient scales, and the seed of each repeat.
+    config : SweepConfig
+    clinical_weight : sequence of float, optional
+        The weight of the clinical loss at each scale. By default 1.
+    sample_weight : tensor of shape (n_images,), optional
+        How often each image is drawn. By default, all equally.
+    """
     generators, labels = [torch.Generator().manual_seed(seed) for seed in seeds], label.to(x.device)
     weight = torch.tensor(clinical_weight or [1.0] * len(scales), device=x.device)
-    sizes = recipe.hidden, recipe.width, clinical_outputs(label)
+    sizes = config.hidden, config.width, clinical_outputs(label)
     stack = Stack(x.shape[1], attribute.columns.shape[1], torch.tensor(scales).float(), generators, *sizes).to(x.device)
 
     def task_loss(representation: Tensor, rows: Tensor) -> Tensor:
         return weight * clinical_loss(stack.clinical(representation).squeeze(2).float(), labels[rows])
 
-    optimise(stack, x, attribute, task_loss, generators, recipe, row_weight)
+    optimise(stack, x, attribute, task_loss, generators, config, sample_weight)
     return stack
 
 # %% ../../nbs/training/batched.ipynb #2a8bd02b
@@ -140,8 +144,8 @@ class Concepts:
     def __getitem__(self, rows: Tensor) -> "Concepts":
         return replace(self, labels=self.labels[rows])
 
-# %% ../../nbs/training/batched.ipynb #b5fcfe65
-def _rules(concepts: Tensor, label: Tensor, used: Tensor) -> Tensor:
+# %% ../../nbs/training/batched.ipynb #ce7f713f
+def _find_rules(concepts: Tensor, label: Tensor, used: Tensor) -> Tensor:
     """Signs (classes, rules, concepts) that name only the `used` concepts."""
     rows, classes = torch.linspace(0, len(label) - 1, min(len(label), 8192)).long(), int(label.max()) + 1
     known = torch.where(concepts.isnan(), concepts.nanmean(0), concepts).nan_to_num()[rows][:, used]
@@ -152,31 +156,22 @@ def _rules(concepts: Tensor, label: Tensor, used: Tensor) -> Tensor:
     return signs
 
 
-def _new_stack(
-    sizes: tuple[int, int, int, int, int],
-    label: Tensor,
-    concepts: Concepts,
-    scales: Sequence[float],
-    generators: Sequence[torch.Generator],
-) -> ConceptStack:
-    dropped = concepts.dropped or [()] * len(scales)
+def _add_head(stack: ConceptStack, label: Tensor, concepts: Concepts, generators: Sequence[torch.Generator]) -> None:
+    dropped = concepts.dropped or [()] * len(stack.scales)
     used = torch.tensor([[part not in names for part in concepts.parts] for names in dropped])
-    if concepts.head == "fused":
-        return FusedStack(sizes, torch.tensor(scales).float(), generators, used)
-    stack = RulebookStack(sizes, torch.tensor(scales).float(), generators, used)
-    for mask in used.unique(dim=0):
-        stack.signs[0, (used == mask).all(1)] = _rules(concepts.labels, label, mask[:-1])
-    return stack
+    if isinstance(head := stack.attach_head(concepts.head, generators, used).head, Rulebook):
+        masks, columns = used.unique(dim=0, return_inverse=True)
+        head.set_signs(torch.stack([_find_rules(concepts.labels, label, mask[:-1]) for mask in masks])[columns])
 
-# %% ../../nbs/training/batched.ipynb #f68c5140
+# %% ../../nbs/training/batched.ipynb #fbc41ef5
 GUARD_WEIGHT = 8.0
 
 
 class _Guard:
-    def __init__(self, guarded: Tensor, label: Tensor, attribute: Attribute, row_weight: Tensor) -> None:
+    def __init__(self, guarded: Tensor, label: Tensor, attribute: Attribute, sample_weight: Tensor) -> None:
         columns, blocks = torch.tensor(attribute.columns).float(), []
         for code in label.unique():
-            weight = ((label == code) * row_weight / row_weight.sum()).float()
+            weight = ((label == code) * sample_weight / sample_weight.sum()).float()
             centred = (columns - weight @ columns / weight.sum().clamp_min(1e-9)) / columns.std(0).norm()
             blocks.append((label == code)[:, None] * centred / weight.sum().clamp_min(0.02))
         self.design, self.guarded = torch.cat(blocks, 1).to(guarded.device), guarded[:, None, None]
@@ -188,7 +183,7 @@ class _Guard:
         self.running = 0.9 * self.running + 0.1 * slopes.detach().float()
         return GUARD_WEIGHT * (self.running * slopes).mean(2).sum(2)
 
-# %% ../../nbs/training/batched.ipynb #e1111b0c
+# %% ../../nbs/training/batched.ipynb #93c73d75
 def train_concept_stack(
     x: Tensor,
     label: Tensor,
@@ -197,15 +192,16 @@ def train_concept_stack(
     scales: Sequence[float],
     seeds: Sequence[int],
     clinical_weight: Sequence[float] | None = None,
-    row_weight: Tensor | None = None,
+    sample_weight: Tensor | None = None,
 ) -> ConceptStack:
-    """Train a concept model for each seed and scale; the arguments are those of `train_stack`."""
-    generators, recipe = [torch.Generator().manual_seed(seed) for seed in seeds], CONCEPT_SWEEP_CONFIG
-    chances = torch.ones(len(x)) if row_weight is None else row_weight
-    sizes = x.shape[1], attribute.columns.shape[1], recipe.hidden, recipe.width, clinical_outputs(label)
-    stack = _new_stack(sizes, label[chances > 0], concepts[chances > 0], scales, generators).to(x.device)
+    """Train a concept model for each seed and scale. The arguments are those of `train_stack`."""
+    generators, config = [torch.Generator().manual_seed(seed) for seed in seeds], CONCEPT_SWEEP_CONFIG
+    sample_weight = torch.ones(len(x)) if sample_weight is None else sample_weight
+    sizes = config.hidden, config.width, clinical_outputs(label)
+    stack = ConceptStack(x.shape[1], attribute.columns.shape[1], torch.tensor(scales).float(), generators, *sizes)
+    _add_head(stack, label[sample_weight > 0], concepts[sample_weight > 0], generators)
     guarded = torch.tensor([part in concepts.guarded for part in concepts.parts], device=x.device)
-    guard = _Guard(guarded, label, attribute, chances) if concepts.guarded else None
+    guard = _Guard(guarded, label, attribute, sample_weight) if concepts.guarded else None
     labels, truth = label.to(x.device), concepts.labels.to(x.device)
     weight, rare = torch.tensor(clinical_weight or [1.0] * len(scales), device=x.device), concept_weights(truth)
     # A positive label weighs more where it is rare, and an unknown one nothing.
@@ -218,99 +214,5 @@ def train_concept_stack(
         loss = clinical_loss(stack.decide(parts).squeeze(2).float(), labels[rows]) + CONCEPT_WEIGHT * misses
         return weight * (loss + guard(stack, parts, rows) if guard else loss)
 
-    optimise(stack, x, attribute, task_loss, generators, recipe, row_weight)
+    optimise(stack.to(x.device), x, attribute, task_loss, generators, config, sample_weight)
     return stack
-
-# %% ../../nbs/training/batched.ipynb #8f121268
-def _fill(network: Network, parts: dict[str, Tensor]) -> None:
-    """Put each of `parts` in the corner of the weights of that name, and 0 in the rest."""
-    state = network.state_dict()
-    for name, part in parts.items():
-        state[name].zero_()[tuple(map(slice, part.shape))].copy_(part)
-
-
-def _neck(projection: Projection, weights: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {
-        "neck.projection.centre": projection.centre,
-        "neck.projection.weight": projection.weight,
-        "neck.hidden.0.weight": weights["encoder.0.weight"].flatten(0, 1),
-        "neck.hidden.0.bias": weights["encoder.0.bias"].flatten(),
-        "neck.hidden.2.weight": torch.block_diag(*weights["encoder.1.weight"]),
-        "neck.hidden.2.bias": weights["encoder.1.bias"].flatten(),
-    }
-
-
-@torch.no_grad()
-def export_network(
-    backbone: Backbone, projection: Projection, stack: Stack, column: int, threshold: float, classes: tuple[str, ...]
-) -> Network:
-    """The mean over seeds of the clinical models in `column`."""
-    weights = {name: value[:, column] for name, value in stack.named_parameters()}
-    seeds = len(weights["clinical_head.bias"])
-    network = Network(backbone, ModelConfig("blackbox", "head", classes, (), ensemble=seeds))
-    clinical = weights["clinical_head.weight"].reshape(1, -1) / seeds
-    offset = weights["clinical_head.bias"].mean().view(1) - threshold
-    head = {"head.linear.weight": F.pad(clinical, (0, 0, 1, 0)), "head.linear.bias": F.pad(offset, (1, 0))}
-    _fill(network, _neck(projection, weights) | head)
-    return network
-
-# %% ../../nbs/training/batched.ipynb #9f634cd3
-def _fused_head(own: dict[str, Tensor], used: Tensor, threshold: float) -> dict[str, Tensor]:
-    def padded(short: Tensor) -> Tensor:
-        return F.pad(short, (0, EMBEDDING - STACK_EMBEDDING))
-
-    def states(rows: Tensor) -> Tensor:  # from the order (state, number, concept) to (concept, state, number)
-        return padded(rows.T.unflatten(1, (2, STACK_EMBEDDING, -1)).permute(0, 3, 1, 2)).flatten(1).T
-
-    def classes(rows: Tensor) -> Tensor:
-        return torch.cat([0 * rows, rows]) if len(rows) == 1 else rows
-
-    from_concepts = (own["from_concepts.weight"].unflatten(1, (STACK_EMBEDDING, -1)) * used[:-1]).mT
-    bias = used[-1] * own["clinical_head.bias"] + own["from_concepts.bias"] - threshold
-    return {
-        "head.embedding.states.0.weight": states(own["states.weight"]),
-        "head.embedding.states.0.bias": states(own["states.bias"]).flatten(),
-        "head.embedding.score.weight": padded(own["score.weight"].view(2, -1)).view(1, -1),
-        "head.embedding.score.bias": own["score.bias"].flatten(),
-        "head.from_concepts.weight": classes(padded(from_concepts).flatten(1)),
-        "head.from_image.weight": classes(used[-1] * own["clinical_head.weight"]),
-        "head.from_image.bias": classes(bias.flatten()),
-    }
-
-
-@torch.no_grad()
-def export_concept_network(
-    backbone: Backbone,
-    projection: Projection,
-    stack: ConceptStack,
-    threshold: float,
-    classes: tuple[str, ...],
-    concepts: tuple[str, ...],
-) -> Network:
-    """The first model of `stack`. A fused one still needs `fit_rule_layer`."""
-    weights = {name: value[:1, 0] for name, value in stack.named_parameters()}
-    own, design = (
-        {name: value[0] for name, value in weights.items()},
-        ModelConfig("fused", "head", classes, concepts, ensemble=1),
-    )
-    if isinstance(stack, RulebookStack):
-        network = Network(backbone, replace(design, head="rulebook", offset=-threshold))
-        cast(Rulebook, network.head).set_signs(stack.signs[0, 0])
-        head = {"head.scores.weight": own["scores.weight"], "head.scores.bias": own["scores.bias"].flatten()}
-    else:
-        network, head = Network(backbone, design), _fused_head(own, stack.used[0, 0], threshold)
-    _fill(network, _neck(projection, weights) | head)
-    return network
-
-# %% ../../nbs/training/batched.ipynb #44ae5e81
-def fit_rule_layer(head: Fused, f: Tensor, label: Tensor) -> None:
-    """Train the `reasoner` of `head` alone, on training vectors `f` and their class numbers."""
-    with torch.no_grad():
-        _, concepts, embeddings = head.embedding(f)
-    classes, optimiser = head.from_image.out_features, torch.optim.AdamW(head.reasoner.parameters(), 2e-2, fused=True)
-    wanted = F.one_hot(label, classes).float()
-    with torch.enable_grad():
-        for rows in torch.multinomial(class_weights(label, classes)[label].cpu(), 150 * 128, True).view(150, -1):
-            optimiser.zero_grad()
-            F.binary_cross_entropy(head.reasoner(concepts[rows], embeddings[rows])[0], wanted[rows]).backward()
-            optimiser.step()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FineTuneConfig', 'tune']
 
-# %% ../../nbs/training/fine_tuning.ipynb #9630295c
+# %% ../../nbs/training/fine_tuning.ipynb #f55205f0
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..core.settings import fast_dtype, seeded
+from ..core.settings import seeded
 from ..data.attribute import Attribute
 from ..models.adapters import ModelAdapter, NetworkAdapter
 from ..models.backbones import Backbone, BackboneSpec
@@ -21,10 +21,11 @@ from ..models.ensemble import Stack
 from ..models.network import WIDTH, ModelConfig, Network
 from .batched import SweepConfig
 from .features import batch_size_for, training_vectors
+from .loop import make_scaler, train_steps, warmup_cosine
 from .losses import attribute_loss, attribute_targets, clinical_loss, clinical_outputs
-from .trainer import TrainConfig, make_train_config, warmup_cosine
+from .trainer import TrainConfig, make_train_config
 
-# %% ../../nbs/training/fine_tuning.ipynb #b4177f8f
+# %% ../../nbs/training/fine_tuning.ipynb #0f26c559
 @dataclass(frozen=True, eq=False)
 class FineTuneConfig:
     """A backbone, and what it is to learn. The arrays have a row for each of `train`."""
@@ -37,10 +38,10 @@ class FineTuneConfig:
     train: np.ndarray  # positions in `paths`
     label: np.ndarray
     attribute: Attribute
-    row_weight: np.ndarray
+    sample_weight: np.ndarray
 
-    def begin(self, device: torch.device) -> tuple[Network | NetworkAdapter, TrainConfig]:
-        """A pretrained network, and the plan for tuning it."""
+    def make_network(self, device: torch.device) -> tuple[Network | NetworkAdapter, TrainConfig]:
+        """A pretrained network, and the settings for tuning it."""
         network: Network | NetworkAdapter
         if isinstance(self.spec, ModelAdapter):
             network = NetworkAdapter(self.spec, self.depth, self.paths[0]).to(device)
@@ -55,47 +56,41 @@ class FineTuneConfig:
         batch = batch_size_for(network.device, network.backbone.spec.read_size)
         return training_vectors(network, self.paths, torch.tensor(self.train), self.augment), batch
 
-# %% ../../nbs/training/fine_tuning.ipynb #99eea8d6
+# %% ../../nbs/training/fine_tuning.ipynb #36dbc3ee
 def _optimiser(
-    network: Network | NetworkAdapter, top: Stack, plan: TrainConfig, recipe: SweepConfig
+    network: Network | NetworkAdapter, top: Stack, backbone_rate: float, config: SweepConfig
 ) -> torch.optim.Optimizer:
-    rates = [
-        ([parameter for parameter in network.backbone.parameters() if parameter.requires_grad], plan.learning_rate / 2),
-        (
-            [*network.neck.parameters(), *top.encoder.parameters(), *top.clinical_head.parameters()],
-            recipe.learning_rate / 3,
-        ),
-        ([*top.attribute_head.parameters()], recipe.learning_rate * recipe.attribute_speed),
+    tuned = [parameter for parameter in network.backbone.parameters() if parameter.requires_grad]
+    fresh = [*network.neck.parameters(), *top.encoder.parameters(), *top.clinical_head.parameters()]
+    groups = [
+        {"params": tuned, "lr": backbone_rate / 2},
+        {"params": fresh, "lr": config.learning_rate / 3},
+        {"params": [*top.attribute_head.parameters()], "lr": config.learning_rate * config.attribute_speed},
     ]
-    groups = [{"params": parameters, "lr": rate, "full": rate} for parameters, rate in rates]
-    return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
+    return torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True)
 
-# %% ../../nbs/training/fine_tuning.ipynb #492621ed
+# %% ../../nbs/training/fine_tuning.ipynb #82aa4b12
 def tune(
-    course: FineTuneConfig, scale: float, clinical: bool, seed: int, device: torch.device
+    config: FineTuneConfig, scale: float, clinical: bool, seed: int, device: torch.device
 ) -> tuple[Tensor, Tensor]:
     """Train one model, on the attribute alone unless `clinical`. Gives `Stack.read_out` for every image."""
-    recipe, train, label = SweepConfig(), torch.tensor(course.train), torch.tensor(course.label, device=device)
-    targets = attribute_targets(course.attribute).to(device)
+    sweep, train, label = SweepConfig(), torch.tensor(config.train), torch.tensor(config.label, device=device)
+    targets = attribute_targets(config.attribute).to(device)
+
+    def compute_loss(rows: Tensor) -> Tensor:
+        logits, attribute_pred = top(vectors(train[rows]).T[None, None])
+        loss = clinical * clinical_loss(logits, label[rows][None])
+        return (loss + sweep.attribute_weight * attribute_loss(attribute_pred, targets[rows][None])).sum()
+
     with seeded(seed), torch.enable_grad():
-        network, plan = course.begin(device)
-        sizes = recipe.hidden, recipe.width, clinical_outputs(label)
+        network, training = config.make_network(device)
+        sizes = sweep.hidden, sweep.width, clinical_outputs(label)
         top = Stack(WIDTH, targets.shape[1], torch.tensor([scale]), [torch.default_generator], *sizes).to(device)
-        vectors, batch = course.vectors(network.train())
-        optimiser, steps = _optimiser(network, top, plan, recipe), -(-plan.epochs * len(train) // plan.batch_size)
-        scaler = torch.amp.GradScaler(device.type, enabled=fast_dtype(device) == torch.float16)
-        draws = torch.multinomial(torch.tensor(course.row_weight), steps * plan.batch_size, replacement=True)
-        for step, rows in enumerate(draws.view(steps, -1)):
-            for group in optimiser.param_groups:
-                group["lr"] = group["full"] * warmup_cosine((step + 0.5) / steps)
-            logits, attribute_pred = top(vectors(train[rows]).T[None, None])
-            loss = clinical * clinical_loss(logits, label[rows][None])
-            loss = loss + recipe.attribute_weight * attribute_loss(attribute_pred, targets[rows][None])
-            optimiser.zero_grad()
-            scaler.scale(loss.sum()).backward()
-            scaler.step(optimiser)
-            scaler.update()
+        vectors, batch = config.vectors(network.train())
+        steps = -(-training.epochs * len(train) // training.batch_size)
+        draws = torch.multinomial(torch.tensor(config.sample_weight), steps * training.batch_size, replacement=True)
+        optimiser, batches = _optimiser(network, top, training.learning_rate, sweep), draws.split(training.batch_size)
+        train_steps(optimiser, batches, compute_loss, lambda n: warmup_cosine((n + 0.5) / steps), make_scaler(device))
     network.eval()
     with torch.no_grad():
-        batches = torch.arange(len(course.paths)).split(batch)
-        return top.read_out(torch.cat([vectors(rows) for rows in batches]))
+        return top.read_out(torch.cat([vectors(rows) for rows in torch.arange(len(config.paths)).split(batch)]))
