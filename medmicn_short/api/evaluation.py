@@ -21,7 +21,7 @@ from .groups import Subgroups, analyse_subgroups
 from ..core.errors import InputError, format_list
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort, class_titles
-from ..explain.interventions import Assessment, assess
+from ..explain.assessment import Assessment, assess
 from medmicn_short.report.classifier import (
     alignment_blocks,
     classifier_answer_section,

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['Card', 'explain_image']
 
-# %% ../../nbs/explain/card.ipynb #f8dd2045
+# %% ../../nbs/explain/card.ipynb #b527ed84
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -22,31 +21,47 @@ from .saliency import Target, saliency_maps
 from ..models.network import Network
 from ..training.features import image_vectors
 
-# %% ../../nbs/explain/card.ipynb #704447b6
+# %% ../../nbs/explain/card.ipynb #309a7a64
 @dataclass(frozen=True, eq=False, repr=False)
 class Card:
-    """Why the model said what it did about one image."""
+    """Why the model said what it did about one image.
 
-    image: Tensor  # as `read_image` gives it, under the model's scaling
+    Attributes
+    ----------
+    image : tensor of shape (1 or 3, height, width)
+        From 0 to 1, as `read_image` gives it under the model's scaling.
+    predicted : str
+        The likeliest class.
+    probabilities, concept_scores : Series
+        From 0 to 1, by class and by concept.
+    rule : str or None
+        The predicted class's rule. None for a head without rules.
+    rule_holds : bool
+        Whether it holds outright on this image.
+    class_map, literal_maps : tensor, and dict of tensors
+        `saliency` and `concept_saliency` as squares of the model's size.
+    """
+
+    image: Tensor
     predicted: str
     probabilities: pd.Series
     concept_scores: pd.Series
-    rule: str | None  # the predicted class's rule; None for a head without rules
+    rule: str | None
     rule_holds: bool
     class_map: Tensor
-    literal_maps: dict[str, Tensor]  # by the rule's words, such as "NOT ulcer"
+    literal_maps: dict[str, Tensor]
 
     def _stretched(self, square: Tensor) -> np.ndarray:
         return F.interpolate(square[None, None], self.image.shape[1:], mode="bilinear")[0, 0].numpy()
 
     @cached_property
     def saliency(self) -> np.ndarray:
-        """The evidence for the predicted class, with the image's height and width."""
+        """The evidence for the predicted class, from 0 to 1, of shape (height, width)."""
         return self._stretched(self.class_map)
 
     @cached_property
     def concept_saliency(self) -> dict[str, np.ndarray]:
-        """The same for each part of the rule."""
+        """The same for each literal of the rule, under its words, such as "NOT ulcer"."""
         return {words: self._stretched(square) for words, square in self.literal_maps.items()}
 
 # %% ../../nbs/explain/card.ipynb #b3312fbb

@@ -6,9 +6,9 @@
 __all__ = ['MOST_FOR_CLASS', 'MOST_FOR_CONCEPT', 'peak_inside', 'fixed_point_hits', 'pointing_table', 'map_similarity',
            'randomised_similarity']
 
-# %% ../../nbs/explain/pointing.ipynb #5a088b39
+# %% ../../nbs/explain/pointing.ipynb #3ee0ed9e
 import copy
-from collections import defaultdict
+from collections.abc import Collection
 
 import numpy as np
 import pandas as pd
@@ -36,42 +36,43 @@ def fixed_point_hits(masks: np.ndarray, patient: np.ndarray) -> np.ndarray:
     pairs = zip(patient, masks, strict=True)
     return np.array([peak_inside(votes - masks[patient == own].sum(0), mask) for own, mask in pairs])
 
-# %% ../../nbs/explain/pointing.ipynb #68e128bc
+# %% ../../nbs/explain/pointing.ipynb #02242475
 MOST_FOR_CLASS, MOST_FOR_CONCEPT = 200, 40
-_COLUMNS = ["finding", "kind", "images", "pointing", "low", "high", "fixed_point"]
 
 
+def _outlined_images(cohort: Cohort, names: Collection[str]) -> dict[str, list[tuple[str, str, np.ndarray]]]:
+    """For each of `names`, the path, patient and mask of the test images to score."""
+    found: dict[str, list[tuple[str, str, np.ndarray]]] = {name: [] for name in names}
+    for image in cohort.table[cohort.table.split == "test"].itertuples():
+        for name, mask in (cohort.masks(image.image) if cohort.masks else {}).items():
+            most = MOST_FOR_CLASS if name == cohort.task else MOST_FOR_CONCEPT
+            counts = name != cohort.task or image.label == cohort.classes[-1]
+            if name in found and mask.any() and counts and len(found[name]) < most:
+                found[name].append((image.image, image.patient, mask))
+    return {name: images for name, images in found.items() if images}
+
+# %% ../../nbs/explain/pointing.ipynb #cd61971e
 def pointing_table(network: Network, cohort: Cohort) -> pd.DataFrame:
     """For the task and each concept with masks: the share of hits, its 95% interval, and the fixed point's share."""
     targets = {name: Target(index, 1) for index, name in enumerate(network.design.concepts)}
     targets[cohort.task] = Target(len(network.design.classes) - 1)
-    found: dict[str, list[tuple[str, str, np.ndarray]]] = defaultdict(list)
     rows = []
-    for image in cohort.table[cohort.table.split == "test"].itertuples():
-        for name, mask in (cohort.masks(image.image) if cohort.masks else {}).items():
-            if (
-                name in targets
-                and mask.any()
-                and (name != cohort.task or image.label == cohort.classes[-1])
-                and len(found[name]) < (MOST_FOR_CLASS if name == cohort.task else MOST_FOR_CONCEPT)
-            ):
-                found[name].append((image.image, image.patient, mask))
-    for name in (name for name in targets if found[name]):
-        paths, patient, masks = map(np.array, zip(*found[name], strict=True))
+    for name, images in _outlined_images(cohort, targets).items():
+        paths, patient, masks = map(np.array, zip(*images, strict=True))
         maps = saliency_maps(network, network.backbone.read(paths.tolist()), targets[name]).numpy()
         hits = np.array(list(map(peak_inside, maps, masks)), float)
         kind, fixed = "class" if name == cohort.task else "concept", fixed_point_hits(masks, patient).mean()
         rows.append((name, kind, len(hits), hits.mean(), *bootstrap_mean_interval(hits, patient), fixed))
-    return pd.DataFrame(rows, columns=_COLUMNS)
+    return pd.DataFrame(rows, columns=["finding", "kind", "images", "pointing", "low", "high", "fixed_point"])
 
-# %% ../../nbs/explain/pointing.ipynb #cf4920de
+# %% ../../nbs/explain/pointing.ipynb #9cfaf720
 def map_similarity(first: Tensor, second: Tensor) -> float:
     """The mean rank correlation of pairs of maps; a blank map counts as unrelated."""
     ranks = (rankdata(maps.flatten(1).numpy(), axis=1) for maps in (first, second))
     one, other = (torch.from_numpy(rank - rank.mean(1, keepdims=True)) for rank in ranks)
     return torch.cosine_similarity(one, other).mean().item()
 
-
+# %% ../../nbs/explain/pointing.ipynb #9e9c1918
 def randomised_similarity(network: Network, squares: Tensor) -> float:
     """How alike the last class's saliency is with trained and with shuffled weights."""
     shuffled, spec = copy.deepcopy(network), network.backbone.spec
@@ -81,6 +82,5 @@ def randomised_similarity(network: Network, squares: Tensor) -> float:
         update_bn([network.backbone.window(squares)], shuffled.requires_grad_())
     shuffled.remember_typical(network.backbone.window(squares))
     shuffled.typical_image = network.typical_image
-    target, seen = Target(len(network.design.classes) - 1), slice(spec.margin, spec.margin + spec.image_size)
-    before, after = (saliency_maps(one, squares, target)[:, seen, seen] for one in (network, shuffled))
-    return map_similarity(before, after)
+    target = Target(len(network.design.classes) - 1)
+    return map_similarity(*(spec.window(saliency_maps(one, squares, target)) for one in (network, shuffled)))

@@ -29,7 +29,7 @@ def rule_text(signs: Sequence[int], concepts: Sequence[str]) -> str:
     """A rule such as `ulcer AND NOT scale`."""
     return " AND ".join(literal_texts(signs, concepts).values())
 
-# %% ../../nbs/explain/rules.ipynb #cbb0673d
+# %% ../../nbs/explain/rules.ipynb #b0adfaec
 _MOST_LISTED = 3
 
 
@@ -47,7 +47,7 @@ def rule_firings(network: Network, output: Output) -> list[tuple[int, Tensor, Te
                 found += [(k, rule, predicted & (output.rule == rule).all(1)) for rule in usual]
     return found
 
-
+# %% ../../nbs/explain/rules.ipynb #b63c237d
 def rule_table(network: Network, output: Output, labels: Tensor) -> pd.DataFrame:
     """The model's rules, measured on the images of `output`: class, rule, support, precision."""
     classes, concepts = network.design.classes, network.design.concepts

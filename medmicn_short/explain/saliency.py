@@ -32,7 +32,7 @@ class Target:
             return self.sign * output.concept_logits[:, self.index]
         return output.logits[:, self.index] - output.logits.mean(1)
 
-# %% ../../nbs/explain/saliency.ipynb #a082bb75
+# %% ../../nbs/explain/saliency.ipynb #6ffa522a
 def evidence_maps(network: Network, levels: tuple[Tensor, ...], target: Target) -> Tensor:
     """From the backbone's `levels`, each place's positive part in the target: (n, 1, size, size)."""
     from captum.attr import IntegratedGradients
@@ -40,14 +40,13 @@ def evidence_maps(network: Network, levels: tuple[Tensor, ...], target: Target) 
     def from_levels(*maps: Tensor) -> Tensor:
         return target(network.head(network.vector(maps))) + 0 * maps[0].sum((1, 2, 3))  # a neck may ignore the first
 
-    parts = IntegratedGradients(from_levels).attribute(
-        levels, network.typical_levels, n_steps=3, method="riemann_middle"
-    )
+    method = IntegratedGradients(from_levels)
+    parts = method.attribute(levels, network.typical_levels, n_steps=3, method="riemann_middle")
     cells = [part.sum(1, keepdim=True) * part[0, 0].numel() for part in parts]
     size = network.backbone.spec.image_size
     return torch.stack([F.interpolate(cell, size, mode="bicubic") for cell in cells]).sum(0).relu()
 
-# %% ../../nbs/explain/saliency.ipynb #078f6db8
+# %% ../../nbs/explain/saliency.ipynb #0528a1b2
 def _detail(network: Network, images: Tensor, target: Target) -> Tensor:
     """The smoothed size of each pixel's part in the target: (n, 1, size, size)."""
     from captum.attr import IntegratedGradients
@@ -57,9 +56,25 @@ def _detail(network: Network, images: Tensor, target: Target) -> Tensor:
     parts = method.attribute(images.expand(-1, 3, -1, -1), network.typical_image, n_steps=4, method="riemann_middle")
     return gaussian_blur(parts.sum(1, keepdim=True).abs(), [2 * round(3 * sigma) + 1] * 2, [sigma] * 2)
 
+# %% ../../nbs/explain/saliency.ipynb #892e188e
+def _whole_maps(maps: Tensor, network: Network) -> Tensor:
+    """Maps (n, size, size) of the network's window, padded to the whole image, each with a peak of 1."""
+    whole = F.pad(maps, [network.backbone.spec.margin] * 4)
+    return whole / whole.amax((1, 2), keepdim=True).clamp_min(1e-30)
 
+# %% ../../nbs/explain/saliency.ipynb #1a400604
 def saliency_maps(network: Network, squares: Tensor, target: Target) -> Tensor:
-    """For whole images as `Backbone.read` gives them, maps (n, size, size) on the CPU with a peak of 1."""
+    """Where the evidence for `target` lies: maps (n, size, size) on the CPU, each with a peak of 1.
+
+    Parameters
+    ----------
+    network : Network
+        A trained network, which remembers its typical image.
+    squares : uint8 tensor of shape (n, 1 or 3, size, size)
+        Whole images, as `Backbone.read` gives them.
+    target : Target
+        The class or concept to explain.
+    """
     maps = []
     for part in squares.split(max(1, 2**16 // squares.shape[-1] ** 2)):
         images = network.eval().backbone.window(part)
@@ -68,8 +83,7 @@ def saliency_maps(network: Network, squares: Tensor, target: Target) -> Tensor:
         with torch.enable_grad():
             product = evidence_maps(network, levels, target) * _detail(network, images, target)
         maps.append(product[:, 0].detach().float().cpu())
-    whole = F.pad(torch.cat(maps), [network.backbone.spec.margin] * 4)
-    return whole / whole.amax((1, 2), keepdim=True).clamp_min(1e-30)
+    return _whole_maps(torch.cat(maps), network)
 
 # %% ../../nbs/explain/saliency.ipynb #9422e98e
 @torch.no_grad()
@@ -82,7 +96,7 @@ def with_probe(network: Network, f: Tensor, values: np.ndarray) -> Network:
     twin._modules = {**network._modules, "head": head.to(f.device)}
     return twin
 
-# %% ../../nbs/explain/saliency.ipynb #faf07569
+# %% ../../nbs/explain/saliency.ipynb #6bdde67b
 @dataclass(frozen=True, eq=False)
 class AttributeSaliency:
     """Means over `images` test images. Each map is (size, size), with a peak of 1."""
@@ -93,7 +107,7 @@ class AttributeSaliency:
     attribute: Tensor
     overlap: Tensor
 
-
+# %% ../../nbs/explain/saliency.ipynb #11c55166
 def attribute_saliency(
     network: Network, probe: Network, paths: Sequence[str], classes: np.ndarray
 ) -> AttributeSaliency:
@@ -105,7 +119,5 @@ def attribute_saliency(
                 levels = tuple(network.backbone.levels(network.backbone.window(part)))
             task, attribute = evidence_maps(network, levels, Target(int(code))), evidence_maps(probe, levels, Target(1))
             sums.append(torch.stack([task, attribute, (task * attribute).sqrt()]).sum((1, 2)).detach().cpu())
-    maps = F.pad(torch.stack(sums).sum(0), [network.backbone.spec.margin] * 4)
-    return AttributeSaliency(
-        len(paths), squares.float().mean(0) / 255, *(maps / maps.amax((1, 2), keepdim=True).clamp_min(1e-30))
-    )
+    maps = _whole_maps(torch.stack(sums).sum(0), network)
+    return AttributeSaliency(len(paths), squares.float().mean(0) / 255, *maps)

@@ -22,8 +22,8 @@ from torch.nn import functional as F
 
 from ..data.cohort import Cohort, class_titles
 from ..data.splits import SPLITS
+from ..explain.assessment import BYPASSED, Assessment
 from ..explain.card import Card
-from ..explain.interventions import BYPASSED, Assessment
 from ..models.network import ModelConfig
 from medmicn_short.report.page import (
     AUTOMATIC,
