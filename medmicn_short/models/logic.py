@@ -23,9 +23,26 @@ def _both(a: Tensor, b: Tensor, tnorm: str) -> Tensor:
 def _either(a: Tensor, b: Tensor, tnorm: str) -> Tensor:
     return 1 - _both(1 - a, 1 - b, tnorm)
 
-# %% ../../nbs/models/logic.ipynb #55909dd8
+# %% ../../nbs/models/logic.ipynb #e218b392
 def class_truth(concepts: Tensor, polarity: Tensor, relevance: Tensor, semantics: str, tnorm: str) -> Tensor:
-    """(n, classes), from scores (n, concepts), and polarity and relevance (n, concepts, classes)."""
+    """Evaluate each class's rule in fuzzy logic.
+
+    Parameters
+    ----------
+    concepts : tensor of shape (n_images, n_concepts)
+        The probability of each concept.
+    polarity, relevance : tensors of shape (n_images, n_concepts, n_classes)
+        From 0 to 1: whether the concept should be present, and whether it matters.
+    semantics : {"dcr", "printed"}
+        The formula of the authors' code, or that of their paper.
+    tnorm : {"godel", "product"}
+        Whether AND is the minimum or the product.
+
+    Returns
+    -------
+    tensor of shape (n_images, n_classes)
+        The truth of each rule, from 0 to 1.
+    """
     if semantics == "printed":
         terms = _either(1 - polarity, relevance, tnorm)
     else:
