@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['CACHE_VERSION', 'AUGMENTATIONS', 'weights_digest', 'cached_rows', 'batch_size_for', 'extract_features', 'own_key',
-           'own_outputs', 'own_features', 'augmented', 'training_vectors', 'image_vectors']
+           'own_outputs', 'augmented', 'training_vectors', 'image_vectors']
 
 # %% ../../nbs/training/features.ipynb #22a05b05
 import math
@@ -143,7 +143,7 @@ def own_key(own: ModelAdapter, example: str) -> tuple[str, int, int]:
     results = _run(own, [example], [])[0]
     return _key(own, own.identity(), results), results[0].shape[1], results[2].shape[1]
 
-# %% ../../nbs/training/features.ipynb #3ea23665
+# %% ../../nbs/training/features.ipynb #e2e8d895
 _UNSTEADY = (
     "Your model gave two different results for one image, so its scores hold noise. Take any random augmentation out "
     "of `preprocess`, and call eval() on a network inside a function."
@@ -176,12 +176,6 @@ def own_outputs(paths: Sequence[str], own: ModelAdapter) -> tuple[Tensor, Tensor
         warnings.warn(_UNSTEADY, stacklevel=2)
     own.behaviour = "" if identity else digest(rows.numpy())
     return features, stages, outputs
-
-
-def own_features(paths: Sequence[str], own: ModelAdapter) -> tuple[Tensor, Tensor]:
-    """The features and the outputs of `own_outputs`."""
-    features, _, outputs = own_outputs(paths, own)
-    return features, outputs
 
 # %% ../../nbs/training/features.ipynb #0391b7aa
 AUGMENTATIONS = ("none", "upright", "free")
