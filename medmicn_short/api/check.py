@@ -18,7 +18,8 @@ import pandas as pd
 from .cases import make_audit_metadata, prediction_table
 from .groups import Subgroups, analyse_subgroups
 from .held_out import choose_threshold
-from ..audit.correction import Correction, ModelCheck
+from ..audit.correction import Correction
+from ..audit.model_check import ModelCheck
 from ..audit.model_test import LEAN_COLUMNS
 from ..audit.verdict import AuditMetadata
 from ..core.files import to_jsonable

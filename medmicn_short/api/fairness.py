@@ -20,7 +20,7 @@ import torch
 from .cases import drop_unknown, make_targets
 from .check import check_scores
 from .groups import Names, Subgroups, analyse_subgroups, make_fairness_options
-from ..audit.correction import ModelCheck
+from ..audit.model_check import ModelCheck
 from ..core.errors import InputError, format_list
 from ..core.files import digest, to_jsonable
 from ..data.attribute import make_attribute

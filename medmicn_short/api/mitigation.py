@@ -63,7 +63,7 @@ def run_mitigation(
         remedy, evidence.baseline, evidence.targets, FeatureSet(cohort, backbone, torch.empty(0), None, seed)
     )
 
-# %% ../../nbs/api/mitigation.ipynb #8155944e
+# %% ../../nbs/api/mitigation.ipynb #8c8aba01
 def mitigate_audit(
     frozen: FeatureSet,
     evidence: SweepAnalysis,
@@ -76,16 +76,16 @@ def mitigate_audit(
     """Find a remedy, measure it, and make a classifier of it."""
     baseline, targets, alternatives = (naming or evidence).baseline, evidence.targets, None
     task, how = (frozen.features, targets, baseline), (frozen.seed, frozen.device)
-    y_pred = (naming or evidence.measures).fold_calls
+    y_pred = (naming or evidence.measures).fold_y_pred
 
     def general(method: str) -> MitigatedModel:
-        return fit_mitigation(*task, method, limit, 1 if naming else n_seeds, *how, frozen.concepts, fold_calls=y_pred)
+        return fit_mitigation(*task, method, limit, 1 if naming else n_seeds, *how, frozen.concepts, fold_y_pred=y_pred)
 
     if method == "concepts" and naming and frozen.concepts:
         nominees = naming.carriers.nominees
         first = nominees[0] if nominees else naming.carriers.named
         remedy, tried = mitigate_by_concepts(
-            *task, frozen.concepts, first, protect, limit, *how, fold_carriers=nominees, fold_calls=y_pred
+            *task, frozen.concepts, first, protect, limit, *how, fold_carriers=nominees, fold_y_pred=y_pred
         )
         alternatives = _alternatives(baseline, [*tried, general("subsample"), general("reverse")], remedy, targets)
     else:

@@ -26,7 +26,7 @@ from ..metrics.error_tests import Baseline, judge_folds
 from ..report.carriers import carrier_sections
 from ..report.page import Plot, Section
 
-# %% ../../nbs/api/naming.ipynb #54cb7dca
+# %% ../../nbs/api/naming.ipynb #296780f8
 @dataclass(frozen=True, eq=False)
 class ConceptAttribution:
     """How the attribute reaches the decision."""
@@ -38,7 +38,7 @@ class ConceptAttribution:
     where: AttributeSaliency
     changed: pd.DataFrame  # the test images whose call changes when the carriers are neutralised
     cards: list[Plot]
-    fold_calls: tuple[np.ndarray, ...] = ()  # how the first seed's model of each fold calls every image
+    fold_y_pred: tuple[np.ndarray, ...] = ()  # how the first seed's model of each fold calls every image
 
     def sections(self, evidence: SweepAnalysis) -> list[Section]:
         """Its part of the report."""

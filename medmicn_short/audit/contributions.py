@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_SHARE', 'MOST_TRIED', 'shapley_terms', 'fitted_from', 'gap_direction', 'contributions', 'stand_out', 'nominate']
 
-# %% ../../nbs/audit/contributions.ipynb #2946b86a
+# %% ../../nbs/audit/contributions.ipynb #98e5c37d
 from collections.abc import Callable
 
 import numpy as np
@@ -32,7 +32,7 @@ def shapley_terms(decide: Callable[[Tensor], Tensor], parts: Tensor, typical: Te
             before = after
     return terms / (2 * pairs)
 
-# %% ../../nbs/audit/contributions.ipynb #8ae10e85
+# %% ../../nbs/audit/contributions.ipynb #775e4cf9
 def fitted_from(columns: np.ndarray, values: np.ndarray) -> np.ndarray:
     """The least-squares fit of `values` (n,) from `columns` (n, k), less its mean."""
     centred = columns - columns.mean(0)
@@ -57,7 +57,7 @@ def contributions(terms: np.ndarray, direction: np.ndarray, label: np.ndarray, w
     ]
     return np.nan_to_num(covariances).mean(0)
 
-# %% ../../nbs/audit/contributions.ipynb #220d044e
+# %% ../../nbs/audit/contributions.ipynb #cd5c7ebb
 LEAST_SHARE, MOST_TRIED = 0.1, 6
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['linear_probe', 'encoding_error', 'chance_error']
 
-# %% ../../nbs/audit/encoding.ipynb #d9360ac5
+# %% ../../nbs/audit/encoding.ipynb #b4c922b8
 from collections.abc import Callable
 
 import numpy as np
@@ -24,17 +24,17 @@ def linear_probe(representation: Tensor, attribute: Attribute, train: np.ndarray
     weight = torch.linalg.solve(x @ x.mT + ridge * torch.eye(x.shape[1]), x @ (targets - targets.mean(0)))
     return (weight.mT @ centred + targets.mean(0)[:, None]).numpy()
 
-# %% ../../nbs/audit/encoding.ipynb #1d49818c
+# %% ../../nbs/audit/encoding.ipynb #3f01e429
 def encoding_error(attribute_pred: np.ndarray, attribute: Attribute) -> Callable[[np.ndarray], np.ndarray]:
     """For probe outputs (models, k, n), a function from weights (draws, n) to errors (draws, models)."""
     if not attribute.groups:
         misses = abs(attribute_pred[:, 0] - attribute.values)
         return lambda weights: weighted_mean(misses, np.ones(len(attribute.values), bool), weights)
     members = {group: attribute.values == group for group in np.unique(attribute.values)}
-    placed = [(placements(attribute_pred[:, group], rows), rows) for group, rows in members.items()]
+    ranked = [(placements(attribute_pred[:, group], rows), rows) for group, rows in members.items()]
 
     def error(weights: np.ndarray) -> np.ndarray:
-        return 1 - mean_auc(np.array([weighted_auc(places, rows, weights) for places, rows in placed]))
+        return 1 - mean_auc(np.array([weighted_auc(places, rows, weights) for places, rows in ranked]))
 
     return error
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AUC_MARGIN', 'DRAWS', 'Measures', 'measure', 'ModelMetrics', 'evaluate_model']
 
-# %% ../../nbs/audit/measures.ipynb #ebc905cf
+# %% ../../nbs/audit/measures.ipynb #b08fd0cb
 from dataclasses import dataclass
 
 import numpy as np
@@ -22,7 +22,7 @@ from ..metrics.fairness import unfairness
 from ..metrics.targets import Targets, patient_draws
 from ..models.network import Projection
 
-# %% ../../nbs/audit/measures.ipynb #602e8d44
+# %% ../../nbs/audit/measures.ipynb #ca222835
 AUC_MARGIN = 0.05
 DRAWS = 1000
 
@@ -38,9 +38,9 @@ class Measures:
     encoding_error: np.ndarray  # (draws, models)
     unfairness: np.ndarray  # (draws, models)
     baseline_auc: np.ndarray  # (draws,)
-    fold_calls: tuple[np.ndarray, ...] = ()  # how each fold's baseline calls every image
+    fold_y_pred: tuple[np.ndarray, ...] = ()  # each fold's baseline's predictions for every image
 
-# %% ../../nbs/audit/measures.ipynb #259a4425
+# %% ../../nbs/audit/measures.ipynb #410acf2b
 def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Measures:
     """Threshold and filter on validation data; measure on test data."""
     val, test, baseline = sweep.targets.part("val"), sweep.targets.part("test"), sweep.scale == 0
@@ -59,11 +59,11 @@ def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Me
     models = pd.DataFrame({"scale": sweep.scale, "seed": sweep.seed, "auc": aucs[0], "encoding_error": errors[0]})
     models = models.assign(unfairness=gaps[0], kept=val_auc >= floor, val_auc=val_auc)
     lower = float(encoding_error(sweep.bound_probes, test.attribute)(everyone).mean())
-    upper = chance_error(sweep.targets.taught.attribute, test.attribute)
-    fold_calls = tuple(tune_folds(sweep.targets, sweep.fold_baselines)[0])
-    return Measures(models, lower, upper, floor, errors[1:], gaps[1:], aucs[1:, baseline].mean(1), fold_calls)
+    upper = chance_error(sweep.targets.training.attribute, test.attribute)
+    fold_y_pred = tuple(tune_folds(sweep.targets, sweep.fold_baselines)[0])
+    return Measures(models, lower, upper, floor, errors[1:], gaps[1:], aucs[1:, baseline].mean(1), fold_y_pred)
 
-# %% ../../nbs/audit/measures.ipynb #ebcf5310
+# %% ../../nbs/audit/measures.ipynb #d0d09fbf
 @dataclass(frozen=True, eq=False)
 class ModelMetrics:
     """The user's model on the test patients."""
@@ -78,7 +78,7 @@ class ModelMetrics:
 
 
 def evaluate_model(scores: np.ndarray, threshold: float | None, features: Tensor, targets: Targets) -> ModelMetrics:
-    """Measure the calls `scores >= threshold`. With no threshold, take the best F1 on validation data."""
+    """Measure `scores` (n,) and `features` (n, d). The default `threshold` has the best validation F1."""
     fold = split_folds(targets)[0]
     train, val, tested = (fold.split == name for name in ("train", "val", "test"))
     threshold = best_f1_threshold(scores[None, val], fold.positive[val]).item() if threshold is None else threshold

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['METHODS', 'MAX_AUC_DROP', 'AUC_DROP_LIMIT', 'WORTH_DROPPING', 'check_mitigation', 'matched_thresholds',
-           'choose_candidate', 'MitigatedModel', 'join_mitigated', 'judge_fold', 'judge_candidates', 'fit_mitigation',
+           'choose_candidate', 'MitigatedModel', 'join_mitigated', 'judge_fold', 'fit_mitigation',
            'mitigate_by_concepts']
 
-# %% ../../nbs/audit/mitigation.ipynb #9c0a6de8
+# %% ../../nbs/audit/mitigation.ipynb #956e8765
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -29,7 +29,7 @@ from ..models.ensemble import Stack
 from ..models.network import MAX_ENSEMBLE, Projection
 from ..training.batched import Concepts
 
-# %% ../../nbs/audit/mitigation.ipynb #a43b2f9a
+# %% ../../nbs/audit/mitigation.ipynb #2aa987d2
 METHODS = ("subsample", "reweight", "reverse")
 
 
@@ -63,7 +63,7 @@ def matched_thresholds(scores: np.ndarray, found: int) -> np.ndarray:
     padded = np.hstack([ranked[:, :1] + 1, ranked, ranked[:, -1:] - 1])
     return padded[:, found : found + 2].mean(1)
 
-# %% ../../nbs/audit/mitigation.ipynb #432dad26
+# %% ../../nbs/audit/mitigation.ipynb #4cd638e8
 MAX_AUC_DROP, AUC_DROP_LIMIT = 0.02, 0.05  # in AUC
 
 
@@ -76,7 +76,7 @@ def choose_candidate(candidates: pd.DataFrame, limit: float | None) -> int:
         return int(cost[fair].fillna(0).idxmin())
     return int(candidates.val_unfairness[~(cost > AUC_DROP_LIMIT)].idxmin())
 
-# %% ../../nbs/audit/mitigation.ipynb #0c6cc3f0
+# %% ../../nbs/audit/mitigation.ipynb #2d450eaa
 @dataclass(frozen=True, eq=False)
 class MitigatedModel:
     """The chosen model: column `chosen` of `stack`, after `projection`."""
@@ -91,12 +91,12 @@ class MitigatedModel:
     stack: Stack
     dropped: tuple[str, ...] = ()  # the concepts, or the bypass, that it does without
     fold_choices: tuple[tuple[float, tuple[str, ...]], ...] = ()  # each fold's gradient scale, and what it dropped
-    joined_calls: np.ndarray | None = None  # of several folds, each at its own threshold
+    joined_y_pred: np.ndarray | None = None  # of several folds, each at its own threshold
 
     @property
     def y_pred(self) -> np.ndarray:
-        """Whether each image is called positive."""
-        return self.scores > self.threshold if self.joined_calls is None else self.joined_calls
+        """Whether each image is predicted positive."""
+        return self.scores > self.threshold if self.joined_y_pred is None else self.joined_y_pred
 
     @property
     def meets_limit(self) -> bool | None:
@@ -104,21 +104,19 @@ class MitigatedModel:
         return None if self.limit is None else bool(self.candidates.val_unfairness[self.chosen] <= self.limit)
 
 
-def join_mitigated(targets: Targets, remedies: Sequence[MitigatedModel]) -> MitigatedModel:
-    """The first fold's remedy, with each test image scored by the remedy of the fold that tests it."""
-    scores = [one.scores for one in remedies]
-    y_pred = join_predictions(targets, scores, [one.threshold for one in remedies])
-    choices = tuple((float(one.candidates.scale[one.chosen]), one.dropped) for one in remedies)
-    return replace(remedies[0], scores=out_of_fold(targets, scores), fold_choices=choices, joined_calls=y_pred)
+def join_mitigated(targets: Targets, models: Sequence[MitigatedModel]) -> MitigatedModel:
+    """The first fold's model, with each test image scored by the model of the fold that tests it."""
+    scores = [one.scores for one in models]
+    y_pred = join_predictions(targets, scores, [one.threshold for one in models])
+    choices = tuple((float(one.candidates.scale[one.chosen]), one.dropped) for one in models)
+    return replace(models[0], scores=out_of_fold(targets, scores), fold_choices=choices, joined_y_pred=y_pred)
 
-# %% ../../nbs/audit/mitigation.ipynb #7c191add
-def judge_fold(
-    method: str, limit: float | None, fitted: FittedFold, baseline_calls: np.ndarray
-) -> list[MitigatedModel]:
-    """Each column of one fold's stack as a remedy, at the sensitivity of `baseline_calls` on validation data."""
+# %% ../../nbs/audit/mitigation.ipynb #354cdd0d
+def judge_fold(method: str, limit: float | None, fitted: FittedFold, baseline_pred: np.ndarray) -> list[MitigatedModel]:
+    """Each column of one fold's stack as a candidate, at the sensitivity of `baseline_pred` on validation data."""
     scores, fold = fitted.stack.read_out(fitted.x)[0].mean(0).numpy(), fitted.fold
     val, is_val, stack = fold.part("val"), fold.split == "val", fitted.stack.cpu()
-    thresholds = matched_thresholds(scores[:, is_val & fold.positive], baseline_calls[is_val & fold.positive].sum())
+    thresholds = matched_thresholds(scores[:, is_val & fold.positive], baseline_pred[is_val & fold.positive].sum())
     y_pred, balanced = scores[:, is_val] > thresholds[:, None], balancing_weights(val.attribute, val.positive)[None]
     table = pd.DataFrame({"scale": stack.scales.flatten().tolist()}).assign(
         val_auc=[reweighted_auc(one[is_val], val.positive, balanced)[0] for one in scores],
@@ -129,15 +127,7 @@ def judge_fold(
         for index in table.index
     ]
 
-
-def judge_candidates(
-    method: str, limit: float | None, folds: Sequence[FittedFold], targets: Targets, baseline: Baseline
-) -> list[MitigatedModel]:
-    """Each column of the `folds`' stacks as a remedy, with none chosen."""
-    judged = [judge_fold(method, limit, fitted, baseline.y_pred) for fitted in folds]
-    return [join_mitigated(targets, column) for column in zip(*judged, strict=True)]
-
-
+# %% ../../nbs/audit/mitigation.ipynb #c25071c4
 def fit_mitigation(
     features: Tensor,
     targets: Targets,
@@ -149,37 +139,44 @@ def fit_mitigation(
     device: torch.device,
     concepts: Concepts | None = None,
     *,
-    fold_calls: Sequence[np.ndarray] = (),
+    fold_y_pred: Sequence[np.ndarray] = (),
 ) -> MitigatedModel:
-    """In each fold, train the candidates of `method` and choose one. Its test images take no part.
+    """In each fold, train the candidates of `method` and choose one. The fold's test images take no part.
 
-    `fold_calls` are the calls of each fold's own baseline. Without them, all folds match those of `baseline`.
+    Parameters
+    ----------
+    features : tensor of shape (n_images, n_features)
+    baseline : Baseline
+        The candidates match its sensitivity on validation data.
+    method : {"subsample", "reweight", "reverse"}
+    limit : float or None
+        The most validation unfairness allowed, in the units of `unfairness`.
+    fold_y_pred : sequence of arrays of shape (n_images,), optional
+        The predictions of each fold's own baseline, to match in the place of `baseline`.
     """
     reversals, streams = gradient_scales(15)[:7].tolist(), seed_streams(seed, min(n_seeds, MAX_ENSEMBLE))
     scales = reversals if method == "reverse" and limit is None else [*(reversals if limit else []), 0.0]
     folds, chosen = split_folds(targets), []
-    for fold, y_pred in zip(folds, fold_calls or [baseline.y_pred] * len(folds), strict=True):
+    for fold, y_pred in zip(folds, fold_y_pred or [baseline.y_pred] * len(folds), strict=True):
         weights = _row_weights(method, fold.part("train"), seed)
-        remedies = judge_fold(
-            method, limit, fit_fold(features, fold, scales, streams, device, concepts, weights), y_pred
-        )
-        chosen.append(remedies[choose_candidate(remedies[0].candidates, limit)])
+        models = judge_fold(method, limit, fit_fold(features, fold, scales, streams, device, concepts, weights), y_pred)
+        chosen.append(models[choose_candidate(models[0].candidates, limit)])
     return join_mitigated(targets, chosen)
 
-# %% ../../nbs/audit/mitigation.ipynb #a9bc897d
+# %% ../../nbs/audit/mitigation.ipynb #aef1fb2e
 WORTH_DROPPING = 0.01
 
 
-def _affordable(remedy: MitigatedModel, reference: MitigatedModel, targets: Targets, seed: int) -> bool:
+def _affordable(model: MitigatedModel, reference: MitigatedModel, targets: Targets, seed: int) -> bool:
     val, costs = targets.part("val"), []
     for draws in patient_draws(val.patient, 200, np.random.default_rng(seed)):
         weights = draws * balancing_weights(val.attribute, val.positive)
         kept, left = (
-            reweighted_auc(r.scores[targets.split == "val"], val.positive, weights) for r in (reference, remedy)
+            reweighted_auc(r.scores[targets.split == "val"], val.positive, weights) for r in (reference, model)
         )
         costs.append(kept - left)
     costly = np.mean(np.concatenate(costs) > WORTH_DROPPING)
-    return bool(costly < MIN_CONFIDENCE if len(remedy.dropped) <= 1 else 1 - costly >= MIN_CONFIDENCE)
+    return bool(costly < MIN_CONFIDENCE if len(model.dropped) <= 1 else 1 - costly >= MIN_CONFIDENCE)
 
 
 def _removals(carriers: Sequence[str], protect: Sequence[str], concepts: Concepts) -> list[tuple[str, ...]]:
@@ -194,7 +191,7 @@ def _choose(tried: Sequence[MitigatedModel], free: tuple[str, ...], fold: Target
         return tried[choose_candidate(allowed, tried[0].limit)]
     return next(tried[i] for i in allowed.index[::-1] if _affordable(tried[i], tried[0], fold, seed))
 
-# %% ../../nbs/audit/mitigation.ipynb #6b7711dc
+# %% ../../nbs/audit/mitigation.ipynb #b661ed98
 def mitigate_by_concepts(
     features: Tensor,
     targets: Targets,
@@ -207,29 +204,29 @@ def mitigate_by_concepts(
     device: torch.device,
     *,
     fold_carriers: Sequence[Sequence[str]] = (),
-    fold_calls: Sequence[np.ndarray] = (),
+    fold_y_pred: Sequence[np.ndarray] = (),
 ) -> tuple[MitigatedModel, list[MitigatedModel]]:
-    """The remedy that validation data chooses, and all that were tried.
+    """The model that validation data chooses, and all that were tried.
 
-    `fold_carriers` and `fold_calls` give each fold its own `carriers`, and the calls of its own `baseline`.
+    `fold_carriers` and `fold_y_pred` give each fold its own `carriers`, and the predictions of its own `baseline`.
     """
     guarded, folds = [part for part in concepts.parts if part not in protect], split_folds(targets)
     shown, chosen, trained = _removals(carriers, protect, concepts), [], []
 
     def train(drops: list[tuple[str, ...]], fold: Targets, y_pred: np.ndarray) -> dict[tuple[str, ...], MitigatedModel]:
-        lesson = replace(concepts, dropped=drops, guarded=guarded)
-        fitted = fit_fold(features, fold, [0.0] * len(drops), seed_streams(seed, 1), device, lesson)
+        reduced = replace(concepts, dropped=drops, guarded=guarded)
+        fitted = fit_fold(features, fold, [0.0] * len(drops), seed_streams(seed, 1), device, reduced)
         judged = judge_fold("concepts", limit, fitted, y_pred)
-        return {names: replace(remedy, dropped=names) for names, remedy in zip(drops, judged, strict=True)}
+        return {names: replace(model, dropped=names) for names, model in zip(drops, judged, strict=True)}
 
-    each = fold_carriers or [carriers] * len(folds), fold_calls or [baseline.y_pred] * len(folds)
+    each = fold_carriers or [carriers] * len(folds), fold_y_pred or [baseline.y_pred] * len(folds)
     for fold, nominees, y_pred in zip(folds, *each, strict=True):
         own = train(_removals(nominees, protect, concepts), fold, y_pred)
         chosen.append(_choose(list(own.values()), tuple(name for name in nominees if name not in protect), fold, seed))
         others = [names for names in shown if names not in own]
         trained.append(own | train(others, fold, y_pred) if others else own)
     tried = [join_mitigated(targets, [one[names] for one in trained]) for names in shown]
-    remedy = join_mitigated(targets, chosen)
-    if same := [one for one in tried if one.fold_choices == remedy.fold_choices]:
+    model = join_mitigated(targets, chosen)
+    if same := [one for one in tried if one.fold_choices == model.fold_choices]:
         return same[0], tried
-    return remedy, [*tried, remedy]
+    return model, [*tried, model]

@@ -7,7 +7,7 @@ __all__ = ['APPARENT_WEIGHT', 'SHARES', 'NEAR_CHANCE', 'NO_SKILL', 'REVERSED', '
            'independence_weights', 'apparent_lean', 'probe_correlation', 'lean_p_value', 'is_testable', 'ModelTest',
            'one_against_rest', 'judge_model']
 
-# %% ../../nbs/audit/model_test.ipynb #0ae8852d
+# %% ../../nbs/audit/model_test.ipynb #392fa652
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,12 +18,12 @@ from scipy.special import expit, logit
 from scipy.stats import norm, t
 
 from medmicn_short.audit.lean import (
+    RIDGE,
     Contrast,
     HeldOut,
     Slope,
     calibration_slope,
     estimate_shift,
-    fit_logistic,
     make_contrasts,
     normal_quantiles,
 )
@@ -31,6 +31,7 @@ from .probes import Probe
 from ..data.attribute import Attribute
 from ..metrics.error_tests import ALPHA, MIN_PATIENTS, POWER, too_few_patients
 from ..metrics.intervals import Estimate, auc_interval
+from ..metrics.regression import fit_logistic, logistic_influence
 from ..metrics.targets import Targets
 
 # %% ../../nbs/audit/model_test.ipynb #300c3969
@@ -38,33 +39,33 @@ def chance_shift(correlation: float = 0.64) -> float:
     """τ, in standard deviations of the score for one of the attribute."""
     return 0.08 * max(correlation, 0.25) ** 0.5
 
-# %% ../../nbs/audit/model_test.ipynb #7a643a00
+# %% ../../nbs/audit/model_test.ipynb #6b2037b8
 def independence_weights(columns: np.ndarray, data: HeldOut) -> np.ndarray:
     """Factors (n,) under which `columns` (n, k) say nothing more about the label than the confounders do."""
     designs = data.nuisance, np.c_[columns, data.nuisance]
-    without, given = (expit(design @ fit_logistic(design, data.y_true, data.weights)[0]) for design in designs)
+    without, given = (expit(design @ fit_logistic(design, data.y_true, data.weights, RIDGE)) for design in designs)
     return np.where(data.y_true, without / given, (1 - without) / (1 - given)).clip(0.1, 10)
 
 
 def apparent_lean(u: np.ndarray, apparent: np.ndarray, weights: np.ndarray, data: HeldOut) -> Slope:
     """Minus the coefficient of `apparent` (n,), in log odds per standard deviation, beside the score `u` (n,)."""
     design = np.c_[(apparent - apparent.mean()) / (apparent.std() or 1), u, data.nuisance]
-    coefficients, influence = fit_logistic(design, data.y_true, weights * data.weights)
+    coefficients, influence = logistic_influence(design, data.y_true, weights * data.weights, RIDGE)
     return Slope(-float(coefficients[0]), -np.bincount(data.patient, influence[:, 0]))
 
-# %% ../../nbs/audit/model_test.ipynb #2dd546d8
+# %% ../../nbs/audit/model_test.ipynb #c13f92e1
 def probe_correlation(apparent: np.ndarray, columns: np.ndarray, data: HeldOut) -> Estimate:
     """The best correlation, within classes, of a column of `apparent` with its true one. Both are (n, k)."""
     found, everyone = [], np.ones(len(columns), bool)
-    for guess, truth in zip(apparent.T, columns.T, strict=True):
-        x, y = (data.residuals(values, everyone, np.c_[data.fixed, data.y_true]) for values in (guess, truth))
+    for reading, truth in zip(apparent.T, columns.T, strict=True):
+        x, y = (data.residuals(values, everyone, np.c_[data.fixed, data.y_true]) for values in (reading, truth))
         x, y = (values / (np.sqrt(np.average(values**2, weights=data.weights)) or 1) for values in (x, y))
         slope = data.slope(x, y, np.average(data.y_true, weights=data.weights), data.fixed)
         reach = t.isf(ALPHA / 2 / columns.shape[1], max(slope.patients - 1, 1)) * slope.error
         found.append(Estimate(*np.clip(slope.value + np.array([0, -reach, reach]), -1, 1).tolist()))
     return max(found, key=lambda one: one.low)
 
-# %% ../../nbs/audit/model_test.ipynb #ea1c7913
+# %% ../../nbs/audit/model_test.ipynb #10185ba8
 APPARENT_WEIGHT = 0.5
 
 
@@ -82,7 +83,7 @@ def lean_p_value(shift: Slope, among_well: Slope, apparent: Slope | None, tau: f
     same_way = t.sf(sign * among_well.value / among_well.error, max(among_well.patients - 1, 1))
     return float(min(1, max(beyond_chance, not_zero, same_way)))
 
-# %% ../../nbs/audit/model_test.ipynb #85ea6f09
+# %% ../../nbs/audit/model_test.ipynb #1a43a5fc
 def _sizes(shift: Slope, scale: Slope, contrast: Contrast, spread: float, level: float, tau: float) -> dict[str, float]:
     """The lean in the attribute's own units. `spread` is that of the score within a class."""
     freedom, column = max(shift.patients - 1, 1), np.sort(contrast.column)
@@ -107,7 +108,7 @@ def _own_scale(scores: np.ndarray, u: np.ndarray) -> Slope:
     log_odds = logit(scores.clip(1e-6, 1 - 1e-6)) if scores.min() >= 0 and scores.max() <= 1 else scores
     return Slope(float(np.cov(log_odds, u)[0, 1] / (u.var() or 1)), np.zeros(1))
 
-# %% ../../nbs/audit/model_test.ipynb #e4b15e8e
+# %% ../../nbs/audit/model_test.ipynb #608e59f4
 SHARES = {"trend": 4, "curve": 1, "group": 4}
 
 
@@ -145,7 +146,7 @@ def _leans(
             u, others = u - shift.value * contrast.column, np.c_[others, contrast.column]
     return rows
 
-# %% ../../nbs/audit/model_test.ipynb #5d7f92a3
+# %% ../../nbs/audit/model_test.ipynb #cd9b7fcb
 NEAR_CHANCE = 0.55
 NO_SKILL = "its scores are no better than chance"
 REVERSED = "its scores are lower for the positive class"
@@ -166,7 +167,7 @@ def _obstacles(leans: pd.DataFrame, auc: Estimate, targets: Targets, prepared: b
     reads_attribute = ((leans.p_value < ALPHA) & (leans["shift"].abs() > (0.6 if prepared else 0.25))).any()
     return () if above_chance or hidden_by_link or reads_attribute else (f"{NO_SKILL} (AUC {auc.value:.2f})",)
 
-# %% ../../nbs/audit/model_test.ipynb #bcc63f55
+# %% ../../nbs/audit/model_test.ipynb #cde5a03f
 LEAN_COLUMNS = ["class", "contrast", "group", "lean", "low", "high", "smallest", "p_value", "shift", "rate_bound"]
 
 
@@ -197,7 +198,7 @@ def one_against_rest(targets: Targets, confounders: Sequence[Attribute] = ()) ->
         code: HeldOut(targets.label == code, patient, confounders, targets.label) for code in codes * (len(codes) > 1)
     }
 
-# %% ../../nbs/audit/model_test.ipynb #c6d11d0c
+# %% ../../nbs/audit/model_test.ipynb #9c55d253
 def judge_model(
     scores: np.ndarray,
     targets: Targets,
@@ -212,14 +213,14 @@ def judge_model(
     ----------
     scores : array of shape (n_images, n_classes)
         The model's score for each class. Of two classes, only the second column is read.
-    cases : Cases
+    targets : Targets
         The label, attribute and patient of each image. The model was trained on none of them.
     features : array of shape (n_images, n_features), optional
         The model's representation.
     confounders : sequence of Attribute
         Images are compared only with others that are alike in these.
     seed : int
-        Deals the patients into the probe's folds.
+        Splits the patients into the probe's folds.
     prepared : bool
         Whether we prepared the model's images, and so may have done it wrongly.
     """

@@ -20,7 +20,7 @@ from torch.optim.swa_utils import update_bn
 from ..core.settings import seeded
 from ..data.cohort import Cohort
 from .saliency import Target, saliency_maps
-from ..metrics.intervals import bootstrap_mean_interval
+from ..metrics.intervals import rate_interval
 from ..models.network import Network
 
 # %% ../../nbs/explain/pointing.ipynb #432f253a
@@ -62,7 +62,7 @@ def pointing_table(network: Network, cohort: Cohort) -> pd.DataFrame:
         maps = saliency_maps(network, network.backbone.read(paths.tolist()), targets[name]).numpy()
         hits = np.array(list(map(peak_inside, maps, masks)), float)
         kind, fixed = "class" if name == cohort.task else "concept", fixed_point_hits(masks, patient).mean()
-        rows.append((name, kind, len(hits), hits.mean(), *bootstrap_mean_interval(hits, patient), fixed))
+        rows.append((name, kind, len(hits), hits.mean(), *rate_interval(hits, patient)[1:], fixed))
     return pd.DataFrame(rows, columns=["finding", "kind", "images", "pointing", "low", "high", "fixed_point"])
 
 # %% ../../nbs/explain/pointing.ipynb #9cfaf720

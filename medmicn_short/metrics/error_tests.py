@@ -144,7 +144,7 @@ def _rate_table(y_pred: np.ndarray, test: Targets) -> pd.DataFrame:
             rows.append({**key, "patients": test[side].patients, **line})
     return pd.DataFrame(rows)
 
-# %% ../../nbs/metrics/error_tests.ipynb #ec8fa4ae
+# %% ../../nbs/metrics/error_tests.ipynb #2bcfeba2
 @dataclass(frozen=True, eq=False)
 class Baseline:
     """The ordinary model's predictions, and how they depend on the attribute."""
@@ -159,7 +159,7 @@ class Baseline:
 
 
 def judge_baseline(
-    scores: np.ndarray, targets: Targets, rng: np.random.Generator, threshold: float | None = None
+    scores: np.ndarray, targets: Targets, rng: np.random.Generator | None = None, threshold: float | None = None
 ) -> Baseline:
     """Test the predictions from `scores` on test data. With no `threshold`, one is tuned on validation data."""
     if threshold is None or targets.classes:

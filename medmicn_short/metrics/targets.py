@@ -13,7 +13,7 @@ import numpy as np
 
 from ..data.attribute import Attribute
 
-# %% ../../nbs/metrics/targets.ipynb #8e336193
+# %% ../../nbs/metrics/targets.ipynb #bf7a6755
 @dataclass(frozen=True, eq=False)
 class Targets:
     """For each image: its class, attribute, patient and split."""
@@ -44,7 +44,7 @@ class Targets:
         return len(np.unique(self.patient))
 
     @property
-    def taught(self) -> "Targets":
+    def training(self) -> "Targets":
         """The images that some model is trained on."""
         return self.part("train" if self.fold is None else "test")
 

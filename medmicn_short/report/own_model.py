@@ -15,8 +15,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from ..audit.correction import ModelCheck
 from ..audit.lean import normal_quantiles
+from ..audit.model_check import ModelCheck
 from ..audit.model_test import LEAN_COLUMNS, NO_SKILL, REVERSED, ModelTest
 from ..audit.verdict import AuditMetadata
 from ..data.attribute import Attribute, banded
