@@ -56,6 +56,12 @@ def test_three_classes_and_automatic_labels(head, tmp_path):
     audit.save(tmp_path)
 
     found = audit.summary["contributions"]
-    assert sum(part["contribution"] for part in found["parts"]) == pytest.approx(found["total"])
+    test, scores = audit.evidence.targets.part("test"), audit.evidence.baseline.scores
+    leads, slopes = (scores - scores.mean(0))[:, audit.evidence.targets.split == "test"], []
+    for code in range(3):
+        age = test.attribute.values[test.label == code]
+        slopes.append(abs(np.polyfit(age, leads[code, test.label == code], 1)[0]) * age.std())
+    shared_out = sum(part["contribution"] for part in found["parts"])
+    assert [shared_out, found["total"]] == pytest.approx([np.mean(slopes)] * 2, rel=1e-3)
     assert not audit.summary["cohort"]["cross_fitted"] and "are automatic" in (tmp_path / "report.html").read_text()
     assert set(pd.read_csv(tmp_path / "groups.csv")["class"]) == set(cohort.classes)
