@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DOWNLOADS', 'BY_HAND', 'PAUSES', 'Remote', 'fetch']
 
-# %% ../../nbs/data/download.ipynb #d95f9e00
+# %% ../../nbs/data/download.ipynb #db59c237
 import functools
 import shutil
 import tarfile
@@ -94,7 +94,7 @@ BY_HAND = {
     "fitzpatrick17k": "Its images are links to other sites. Take its table from mattgroh/fitzpatrick17k; ask there.",
 }
 
-# %% ../../nbs/data/download.ipynb #6ca1ce26
+# %% ../../nbs/data/download.ipynb #d1e3ec75
 PAUSES = (1.0, 2.0, 5.0, 15.0)  # seconds before each further attempt
 
 
@@ -133,7 +133,7 @@ def _download(partial: Path, url: str, target: str, _: object) -> None:
             time.sleep(pause)
     partial.replace(target)
 
-
+# %% ../../nbs/data/download.ipynb #6e45ee8f
 def _retrieve(remote: Remote, url: str, folder: Path) -> Path:
     partial = folder / f".{remote.name}.partial"
     downloader = functools.partial(_download, partial) if url.startswith(("http://", "https://")) else None
@@ -142,7 +142,7 @@ def _retrieve(remote: Remote, url: str, folder: Path) -> Path:
             return Path(pooch.retrieve(url, remote.checksum, remote.name, folder, downloader=downloader))
     return Path(pooch.retrieve(url, remote.checksum, remote.name, folder, downloader=downloader))
 
-# %% ../../nbs/data/download.ipynb #788964fe
+# %% ../../nbs/data/download.ipynb #a26c498b
 def _unpack(archive: Path, target: Path) -> None:
     with TemporaryDirectory(dir=target.parent, prefix=".") as scratch:
         if archive.suffix == ".zip":
@@ -155,10 +155,8 @@ def _unpack(archive: Path, target: Path) -> None:
 
 
 def _fetch_one(remote: Remote, folder: Path, mirror: str | None) -> None:
-    packed, url = (
-        remote.name.endswith((".zip", ".tar.gz")),
-        f"{mirror.rstrip('/')}/{remote.name}" if mirror else remote.url,
-    )
+    packed = remote.name.endswith((".zip", ".tar.gz"))
+    url = f"{mirror.rstrip('/')}/{remote.name}" if mirror else remote.url
     if (target := folder / (remote.name.partition(".")[0] if packed else remote.name)).exists():
         return
     try:
@@ -171,16 +169,15 @@ def _fetch_one(remote: Remote, folder: Path, mirror: str | None) -> None:
             f"stopped, or first put that file in {folder} yourself."
         ) from None
 
-
+# %% ../../nbs/data/download.ipynb #80c0c3e4
 def fetch(name: str, folder: str | Path, parts: Sequence[int] = (), mirror: str | None = None) -> Path:
     """Download a data set into `folder`: of NIH, the archives in `parts`, or all. `mirror` serves files by name."""
     if (name := validate_choice("data set", name, [*DOWNLOADS, *BY_HAND])) in BY_HAND:
         raise InputError(f"{name} cannot be downloaded for you. {BY_HAND[name]} See data_cards/{name}.md.")
     numbers = [remote.part for remote in DOWNLOADS[name] if remote.part]
     if not set(parts) <= set(numbers):
-        raise InputError(
-            f"{name} has the parts 1 to {len(numbers)}." if numbers else f"{name} has no parts. Name none."
-        )
+        parts_known = f"the parts 1 to {len(numbers)}." if numbers else "no parts. Name none."
+        raise InputError(f"{name} has {parts_known}")
     for remote in DOWNLOADS[name]:
         if not (parts and remote.part) or remote.part in parts:
             _fetch_one(remote, Path(folder).expanduser(), mirror)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_FILTER_LENGTH', 'filter_columns', 'filter_rows']
 
-# %% ../../nbs/data/row_filter.ipynb #15402068
+# %% ../../nbs/data/row_filter.ipynb #9e6b7897
 import ast
 import functools
 import itertools
@@ -111,7 +111,7 @@ def _ordered(cells: pd.Series, value: object) -> pd.Series:
     unit = age_unit(cells.name) if kind == "a number" else None
     return without_impossible(values, cells, unit)[0] if unit else values
 
-# %% ../../nbs/data/row_filter.ipynb #0a218769
+# %% ../../nbs/data/row_filter.ipynb #5197e2d4
 class _Filter:
     """Evaluates the nodes of a filter on one table."""
 
@@ -121,11 +121,10 @@ class _Filter:
 
     def column(self, node: ast.Name) -> pd.Series:
         try:
-            return self.table[
-                find_column(self.table, node.id) or validate_choice("column", node.id, self.table.columns)
-            ]
+            name = find_column(self.table, node.id) or validate_choice("column", node.id, self.table.columns)
         except InputError as error:
             raise InputError(f"{error} {_HELP}") from None
+        return self.table[name]
 
     def matches(self, node: ast.Name, value: object, test: Callable[..., pd.Series] = _equal) -> pd.Series:
         if not (found := test(self.column(node), value)).any() and value != "":
@@ -154,9 +153,8 @@ class _Filter:
     def rows(self, node: ast.expr) -> pd.Series:
         match node:
             case ast.BoolOp(op, values):
-                return functools.reduce(
-                    operator.and_ if isinstance(op, ast.And) else operator.or_, map(self.rows, values)
-                )
+                join = operator.and_ if isinstance(op, ast.And) else operator.or_
+                return functools.reduce(join, map(self.rows, values))
             case ast.UnaryOp(ast.Not(), operand):
                 return ~self.rows(operand)
             case ast.Compare(left, ops, rights):
