@@ -41,3 +41,9 @@ def test_a_saved_model_still_knows_its_patients():
     cohort = ms.Cohort(table, "ward", "effusion", ("0", "1"))
     assert seen_patients(model.origin.patients, cohort).tolist() == [True, True, False]
     assert not seen_patients(model.forget_identifiers().origin.patients, cohort).any()
+
+
+def test_a_new_model_records_its_training_under_the_stored_keys():
+    cohort = ms.load_cohort("phantom", patients=60)
+    model = ms.train_classifier(cohort, "blackbox", depth="head", image_size=32, epochs=1)
+    assert list(model.origin.plan) == list(ms.load_model(STORED / PER_IMAGE[0]).origin.plan)

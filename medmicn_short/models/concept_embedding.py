@@ -16,7 +16,7 @@ def regroup(tensor: Tensor, axis: int, groups: int) -> Tensor:
     """Reorder a negative `axis` from (group, member) to (member, group)."""
     return tensor.unflatten(axis, (groups, -1)).transpose(axis - 1, axis).flatten(axis - 1, axis)
 
-# %% ../../nbs/models/concept_embedding.ipynb #f1bdc2a5
+# %% ../../nbs/models/concept_embedding.ipynb #3588bf06
 EMBEDDING = 8
 
 
@@ -31,8 +31,8 @@ class ConceptEmbedding(nn.Module):
 
     def embed(self, f: Tensor, imposed: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """From (..., features, n): logits and scores (..., concepts, n), and embeddings (..., size, concepts, n)."""
-        weight, bias = self.states.parameters()
-        weight, bias = regroup(weight, -2, self.concepts), regroup(bias, -1, self.concepts)
+        stored_weight, stored_bias = self.states.parameters()
+        weight, bias = regroup(stored_weight, -2, self.concepts), regroup(stored_bias, -1, self.concepts)
         states = stacked_linear(f, weight, bias, nn.functional.leaky_relu_).unflatten(-2, (-1, self.concepts))
         logits = self.score(states.flatten(-2)).view_as(states.select(-3, 0))
         scores, (present, absent) = impose(logits, imposed), states.chunk(2, -3)
