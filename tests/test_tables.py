@@ -102,6 +102,11 @@ def test_what_is_ambiguous_is_asked(columns, message, load):
         load(CLEAN.assign(**columns), attributes=["age", "site"])
 
 
+def test_patients_exported_as_floats_keep_their_names_and_split(load, tmp_path):
+    CLEAN.assign(patient=ROWS // 2 * 5.0).to_csv(tmp_path / "floats.csv")
+    pd.testing.assert_frame_equal(load(tmp_path / "floats.csv").table, load(CLEAN.assign(patient=ROWS // 2 * 5)).table)
+
+
 def test_an_old_excel_workbook():
     table = read_table(Path(__file__).parent / "inputs/labels.xls", ["image"])
     assert table.to_numpy().tolist() == [["a.png", "007", "1"], ["b.png", "7", "0"]]

@@ -72,7 +72,7 @@ def _spelling_notes(names: pd.Series, keys: pd.Series, what: str) -> list[str]:
     spellings = names[keys.duplicated(keep=False)].groupby(keys).agg(" and ".join)
     return [f"{len(spellings):,} {what}", Private(f"They are {format_list(spellings)}.")] if len(spellings) else []
 
-# %% ../../nbs/data/rows.ipynb #54078e45
+# %% ../../nbs/data/rows.ipynb #7ca7f18f
 def _check_digits(cells: pd.Series) -> None:
     rounded, long = cells.str.fullmatch(r"\d([.,]\d+)?[eE]\+\d+|\d[.,]\d+[eE]\d+"), cells.str.fullmatch(r"\d{16,}")
     if cells[long].nunique() > 2 and cells[long].str.fullmatch(r"\d{15}0+").all():
@@ -88,6 +88,8 @@ def parse_patients(cells: pd.Series) -> tuple[pd.Series, list[str]]:
     names = pd.Series(sorted(cells.unique()), dtype=object)
     keys = names.map(patient_key)
     usual = names.groupby(keys).transform("first")
+    if usual.str.fullmatch(r"\d+([.,]0+)?").all():  # whole numbers, perhaps exported as floats
+        usual = usual.str.replace(r"[.,]0+$", "", regex=True)
     alike = "patients are spelt in ways that differ by case or by '.0'. Each is taken as one."
     notes = _spelling_notes(names, keys, alike)
     apart = "sets of patients have identifiers that differ only by leading zeros. They are taken as different people."
