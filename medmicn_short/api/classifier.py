@@ -29,7 +29,7 @@ from ..models.baselines import Output
 from ..models.logic import SEMANTICS, TNORMS
 from ..models.network import DEPTHS, HEADS, ModelConfig, Network
 from ..models.rulebook import Rulebook
-from ..report.classifier import card_plot
+from ..report.card import card_plot
 from ..report.page import AUTOMATIC, Plot, Section
 from ..training.features import image_vectors
 from ..training.saving import ModelMetadata, load_network, record_patients, save_network

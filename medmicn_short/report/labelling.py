@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['labelling_answer_section', 'control_plot', 'extremes_plot', 'trust_sections']
 
-# %% ../../nbs/report/labelling.ipynb #673ee5ec
+# %% ../../nbs/report/labelling.ipynb #92ede2b6
 from collections.abc import Sequence
 from functools import partial
 
 import pandas as pd
+import seaborn as sns
 from matplotlib.figure import Figure
 from torch.nn import functional as F
 
 from ..concepts.filters import ConceptScores
 from ..data.cohort import Cohort, class_titles
-from .classifier import show_image
+from .card import show_image
 from medmicn_short.report.page import (
     AUTOMATIC,
     BLUE,
@@ -59,25 +60,25 @@ def labelling_answer_section(concepts: pd.DataFrame, scored: ConceptScores, coho
     headline = f"{len(kept)} of {len(concepts)} concepts were kept, with automatic labels for {len(cohort):,} images"
     return Section(f"{SYNTHETIC} {headline}" if cohort.synthetic else headline, blocks)
 
-# %% ../../nbs/report/labelling.ipynb #44691937
+# %% ../../nbs/report/labelling.ipynb #d87fcd36
 def control_plot(concepts: pd.DataFrame, control: str) -> Plot:
     """Each concept's AUC, and the AUC that it has to beat."""
 
     def draw(figure: Figure) -> None:
-        ax, rows = figure.subplots(), pd.RangeIndex(len(concepts))
-        ax.barh(rows, concepts.control, 0.7, color=GREY, alpha=0.3, label="reach of the control")
-        for flagged, style, colour, words in [(False, "o", BLUE, "better"), (True, "x", RED, "no better")]:
-            which = (concepts.flagged == flagged).to_numpy()
-            ax.plot(concepts.evidence[which], rows[which], style, color=colour, label=words)
-        ax.set_yticks(rows, concepts.concept.str[:45], fontsize=8)
-        ax.set(xlim=(min(0.45, concepts.evidence.min() - 0.02), 1.01), ylim=(len(rows) - 0.4, -0.6))
-        ax.set_xlabel("AUC (0.5 is chance)")
+        ax, rows = figure.subplots(), concepts.assign(line=range(len(concepts)))
+        ax.barh(rows.line, rows.control, 0.7, color=GREY, alpha=0.3, label="reach of the control")
+        dots = partial(sns.scatterplot, x="evidence", y="line", legend=False, s=50, ax=ax)
+        dots(rows[~rows.flagged], color=BLUE, label="better")
+        dots(rows[rows.flagged], color=RED, label="no better", marker="X")
+        ax.set_yticks(rows.line, rows.concept.str[:45], fontsize=8)
+        ax.set(xlim=(min(0.45, rows.evidence.min() - 0.02), 1.01), ylim=(len(rows) - 0.4, -0.6))
+        ax.set(xlabel="AUC (0.5 is chance)", ylabel="")
         figure.legend(loc="outside upper center", ncols=3)
 
     caption = f"The controls are {control}. Only one in twenty of them passes the end of the grey bar; a concept must."
     return Plot("controls", caption, draw, (7, 1.2 + 0.22 * len(concepts)))
 
-# %% ../../nbs/report/labelling.ipynb #790b800c
+# %% ../../nbs/report/labelling.ipynb #07e4126f
 def _draw_extremes(
     scored: ConceptScores, name: str, paths: Sequence[str], scores: Sequence[float], figure: Figure
 ) -> None:
@@ -85,9 +86,8 @@ def _draw_extremes(
     spec = scored.detector.encoder.spec
     heat = F.interpolate(heat[:, None], spec.image_size, mode="bicubic")[:, 0]
     heat = ((heat - heat.median()) / (heat.max() - heat.median() + 1e-9)).clamp(0, 1)
-    for column, path, score, one in zip(
-        figure.subplots(2, len(paths), squeeze=False).T, paths, scores, heat, strict=True
-    ):
+    columns = figure.subplots(2, len(paths), squeeze=False).T
+    for column, path, score, one in zip(columns, paths, scores, heat, strict=True):
         image = scored.detector.encoder.windows([path])[0][0] / 255  # the part that the heatmap covers
         show_image(column[0], image, f"score {score:.3f}")
         show_image(column[1], image, "", one)
@@ -105,13 +105,14 @@ def extremes_plot(scored: ConceptScores, cohort: Cohort, row: pd.Series, number:
     draw = partial(_draw_extremes, scored, row.concept, shown.image.tolist(), shown["_score"].tolist())
     return Plot(f"concept_{number}", caption, draw, (9, 3.2), private=True)
 
-# %% ../../nbs/report/labelling.ipynb #ac9c5c6c
+# %% ../../nbs/report/labelling.ipynb #939ed7dd
 def trust_sections(
     concepts: pd.DataFrame, scored: ConceptScores, labels: pd.DataFrame, cohort: Cohort
 ) -> list[Section]:
     """The controls, prevalence, agreement, pictures, data and limits."""
     train, titles = cohort.table.split == "train", class_titles(cohort.task, cohort.classes)
     shares = labels[train].groupby(cohort.table.label[train]).mean().reindex(cohort.classes).set_axis(titles).T
+    shares = shares.rename_axis("Concept").reset_index(allow_duplicates=True)
     judged = concepts[["concept", "pooling", "judged_by", "evidence", "control"]]
     compared = concepts[["concept", "auc", "within_class_auc", "f1"]].dropna(subset="auc")
     how = "On test images. A score that knows only the class has a high AUC, and 0.5 within classes."
@@ -125,10 +126,7 @@ def trust_sections(
     notes = [*check_notes(cohort), *scored.notes]
     return [
         Section("Is each concept better than its control?", [control_plot(concepts, scored.control), judged]),
-        Section(
-            "Share of each class's training images with the automatic label",
-            [shares.rename_axis("Concept").reset_index(allow_duplicates=True)],
-        ),
+        Section("Share of each class's training images with the automatic label", [shares]),
         *[Section("Automatic labels against the true ones", [how, compared])] * bool(len(compared)),
         Section("What each concept finds", pictures),
         Section("The data", [notes]),

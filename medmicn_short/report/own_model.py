@@ -6,7 +6,7 @@
 __all__ = ['SCORES_ALONE', 'OWN_ACCESS', 'lean_clause', 'lean_answer', 'main_lean', 'lean_summary', 'lean_plot', 'lean_table',
            'correction_answer', 'correction_section', 'prepared_plot', 'own_answer', 'own_evidence', 'own_summary']
 
-# %% ../../nbs/report/own_model.ipynb #4a759303
+# %% ../../nbs/report/own_model.ipynb #938176ee
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,8 +22,8 @@ from ..audit.verdict import AuditMetadata
 from ..data.attribute import Attribute, banded
 from ..metrics.intervals import mean_interval
 from .audit import cases_summary, class_results, format_span, p_text, unfair_answer
-from .classifier import show_image
-from .page import BLUE, FORMAT_VERSION, ORANGE, SYNTHETIC, Block, Plot, Section
+from .card import show_image
+from .page import BLUE, FORMAT_VERSION, ORANGE, SYNTHETIC, Block, Plot, Section, draw_intervals
 
 # %% ../../nbs/report/own_model.ipynb #a21ef1ac
 def _change(log_odds: float) -> str:
@@ -51,8 +51,8 @@ def lean_clause(lean: pd.Series, attribute: Attribute, disease: str) -> str:
     subject = f"acts as though the odds of {disease}" if lean.calibrated else f"gives odds of {disease} that"
     return f"{subject} {moved} {where} ({interval})"
 
-# %% ../../nbs/report/own_model.ipynb #ee373380
-def _correction_gain(reason: str, prepared: bool) -> str:
+# %% ../../nbs/report/own_model.ipynb #be7b506c
+def _what_to_check(reason: str, prepared: bool) -> str:
     if reason.startswith(REVERSED):
         return "Are they for the other class? See `positive`" + (" and `output`." if prepared else ".")
     if reason.startswith(NO_SKILL) and prepared:
@@ -62,13 +62,13 @@ def _correction_gain(reason: str, prepared: bool) -> str:
         )
     return "Check that scores and labels are in one order." if reason.startswith(NO_SKILL) else "Add test patients."
 
-
+# %% ../../nbs/report/own_model.ipynb #704d93fb
 def lean_answer(
     test: ModelTest, attribute: Attribute, disease: str, margin: float | None = None, prepared: bool = False
 ) -> str:
     """The answer to "does the model lean on the attribute?"."""
     if test.reasons:
-        return f"We cannot tell: {test.reasons[0]}. {_correction_gain(test.reasons[0], prepared)}"
+        return f"We cannot tell: {test.reasons[0]}. {_what_to_check(test.reasons[0], prepared)}"
     lean, p = main_lean(test), p_text(test.p_value)
     if test.verdict == "shortcut":
         answer = f"Yes ({p}). It {lean_clause(lean, attribute, disease)}."
@@ -118,7 +118,7 @@ def lean_summary(test: ModelTest, margin: float | None = None) -> dict[str, Any]
         "probe": test.probe and {"correlation": test.probe.value, "interval": test.probe[1:]},
     }
 
-# %% ../../nbs/report/own_model.ipynb #7508a49d
+# %% ../../nbs/report/own_model.ipynb #3e29890e
 def lean_plot(
     scores: Mapping[str, np.ndarray], y_true: np.ndarray, attribute: Attribute, patient: np.ndarray, disease: str
 ) -> Plot:
@@ -132,9 +132,10 @@ def lean_plot(
             for side, word, colour in [(y_true, "with", ORANGE), (~y_true, "without", BLUE)]:
                 present = np.unique(bands.values[side])
                 rows = [side & (bands.values == band) for band in present]
-                mean, low, high = np.array([mean_interval(u[one], patient[one]) for one in rows]).T
-                ax.plot(present, mean, "o" if attribute.groups else "o-", color=colour, label=f"{word} {disease}")
-                ax.vlines(present, low, high, color=colour)
+                means = np.array([mean_interval(u[one], patient[one]) for one in rows])
+                draw_intervals(ax, present, means, color=colour, label=f"{word} {disease}")
+                if not attribute.groups:
+                    ax.plot(present, means[:, 0], color=colour)
             crowded = len("".join(bands.groups)) > 45
             ax.set_xticks(range(len(bands.groups)), bands.groups, rotation=90 * crowded, fontsize=9)
             ax.set(title=title, xlabel=attribute.name + " (years)" * attribute.in_years)
@@ -148,7 +149,7 @@ def lean_plot(
     )
     return Plot("lean", caption, draw, (4.5 * len(scores) + 1.5 * (len(scores) == 1), 3.6))
 
-
+# %% ../../nbs/report/own_model.ipynb #64235391
 def lean_table(test: ModelTest, attribute: Attribute) -> pd.DataFrame:
     """Every test that was made, as a reader wants it."""
     rows = []
@@ -265,7 +266,7 @@ def own_answer(
     ]
     return Section(f"{SYNTHETIC} {headline}" if subject.synthetic else headline, answers)
 
-# %% ../../nbs/report/own_model.ipynb #d00c2546
+# %% ../../nbs/report/own_model.ipynb #e1aa220c
 def own_evidence(check: ModelCheck, subject: AuditMetadata) -> list[Section]:
     """The scores against the attribute, every test that was made, and any correction."""
     if check.test.leans.empty:
@@ -281,7 +282,7 @@ def own_evidence(check: ModelCheck, subject: AuditMetadata) -> list[Section]:
     correction = [] if check.comparison is None else [correction_section(check.comparison, name)]
     return [Section(f"Does the score follow {name}?", blocks), *correction]
 
-
+# %% ../../nbs/report/own_model.ipynb #0e7d14bf
 def own_summary(check: ModelCheck, subject: AuditMetadata, margin: float | None) -> dict[str, Any]:
     """The model's entries in `summary.json`."""
     targets, errors, comparison = check.targets, check.errors, check.comparison

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Block', 'FORMAT_VERSION', 'RESEARCH_USE', 'AUTOMATIC', 'ACCESS',
-           'SYNTHETIC', 'CHECKED', 'Plot', 'Section', 'shareable_section', 'page_html', 'save_page', 'Report',
-           'provenance', 'provenance_section', 'check_notes']
+           'SYNTHETIC', 'CHECKED', 'Plot', 'draw_intervals', 'Section', 'shareable_section', 'page_html', 'save_page',
+           'Report', 'check_notes', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/page.ipynb #2730951d
+# %% ../../nbs/report/page.ipynb #54a57e24
 import base64
 import html
 import io
@@ -25,11 +25,15 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import matplotlib as mpl
+import numpy as np
 import pandas as pd
+import seaborn as sns
 import torch
 from cycler import cycler
 from IPython.display import display
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import ArrayLike
 
 from ..core.errors import Private, format_list
 from ..core.files import atomic_write, to_jsonable, write_csv, write_json, write_text
@@ -40,7 +44,7 @@ from ..data.cohort import Cohort, class_titles
 from ..metrics.error_tests import MIN_PATIENTS
 from .shareable import IDENTIFIERS, PLACES, Redactor, find_names, pseudonymise
 
-# %% ../../nbs/report/page.ipynb #a35da119
+# %% ../../nbs/report/page.ipynb #9f017f24
 BLUE, ORANGE, GREEN, RED, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PINK, "#56B4E9", "#F0E442", "#000000"]),
@@ -54,7 +58,7 @@ _STYLE: Any = {
     "text.parse_math": False,
 }
 
-
+# %% ../../nbs/report/page.ipynb #cd6d1506
 @dataclass(frozen=True)
 class Plot:
     """A figure, and a sentence on how to read it. `draw` fills an empty figure when it is first needed."""
@@ -86,7 +90,19 @@ class Plot:
     def png(self) -> str:
         return base64.b64encode(self.render("png")).decode()
 
-# %% ../../nbs/report/page.ipynb #d0137943
+    def _ipython_display_(self) -> None:
+        display({"image/png": self.png, "text/plain": f"Figure: {self.name}"}, raw=True)
+        _show(*_forms(self))
+
+# %% ../../nbs/report/page.ipynb #a0f672f0
+def draw_intervals(ax: Axes, places: ArrayLike, rows: ArrayLike, horizontal: bool = False, **style: Any) -> None:
+    """A dot and a bar at each of `places` (n,), from `rows` (n, 3) of estimate, low and high."""
+    at, (estimate, low, high) = np.asarray(places), np.asarray(rows, float).T
+    x, y = (estimate, at) if horizontal else (at, estimate)
+    (ax.hlines if horizontal else ax.vlines)(at, low, high, color=style.setdefault("color", BLUE))
+    sns.scatterplot(x=x, y=y, linewidth=0, legend=False, ax=ax, **style)
+
+# %% ../../nbs/report/page.ipynb #04fe9048
 Block: TypeAlias = str | list[str] | pd.DataFrame | Plot
 
 
@@ -99,16 +115,15 @@ def _forms(block: Block) -> tuple[str, str]:
         with pd.option_context("display.max_colwidth", None):
             return block.to_html(border=0, **options), block.to_string(**options)
     if isinstance(block, list):
-        return f"<ul>{''.join(f'<li>{html.escape(item)}</li>' for item in block)}</ul>", "\n".join(
-            f"- {i}" for i in block
-        )
+        items = "".join(f"<li>{html.escape(item)}</li>" for item in block)
+        return f"<ul>{items}</ul>", "\n".join(f"- {i}" for i in block)
     return f"<p>{html.escape(block)}</p>", block
 
 
 def _show(markup: str, text: str) -> None:
     display({"text/html": f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>', "text/plain": text}, raw=True)
 
-
+# %% ../../nbs/report/page.ipynb #c302152f
 @dataclass(frozen=True)
 class Section:
     """A heading and what is under it."""
@@ -131,19 +146,19 @@ class Section:
         _show(f"<h3>{html.escape(self.title)}</h3>", self.title)
         for block in self.blocks:
             if isinstance(block, Plot):
-                display({"image/png": block.png, "text/plain": f"Figure: {block.name}"}, raw=True)
-            _show(*_forms(block))
+                block._ipython_display_()
+            else:
+                _show(*_forms(block))
 
-# %% ../../nbs/report/page.ipynb #58798941
+# %% ../../nbs/report/page.ipynb #9eeeee2e
 def shareable_section(section: Section, redactor: Redactor | None = None) -> Section:
     """`section` without what is private, and without the names that `redactor` blanks."""
     redact = redactor or Redactor()
 
     def public(block: Block) -> Block:
         if isinstance(block, Plot):
-            return (
-                block if (caption := redact.text(block.caption)) == block.caption else replace(block, caption=caption)
-            )
+            caption = redact.text(block.caption)
+            return block if caption == block.caption else replace(block, caption=caption)
         return redact.table(block) if isinstance(block, pd.DataFrame) else redact.json(block)
 
     blocks = [block for block in section.blocks if not (isinstance(block, Plot) and block.private)]
@@ -173,7 +188,7 @@ def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
         for number, table in enumerate((block for block in section.blocks if isinstance(block, pd.DataFrame)), 1):
             write_csv(folder / "tables" / f"{name}_{number}.csv", table)
 
-# %% ../../nbs/report/page.ipynb #cfef5cba
+# %% ../../nbs/report/page.ipynb #9c485f7e
 class Report(ABC):
     """Sections for people, and a summary and tables for programs."""
 
@@ -199,45 +214,56 @@ class Report(ABC):
         """The contents of `summary.json`."""
         return self.summary
 
-    def private_names(self) -> set[str]:
-        """The names of the user's files and folders, which a shareable report blanks wherever they stand."""
-        blocks = [block for section in self.sections for block in section.blocks]
-        labels = {label for table in self.tables.values() for label in table.get("label", ())}
-        return {*find_names([self.stored, blocks])} - labels
-
     def save_extras(self, folder: Path) -> None:  # noqa: B027
         """Write further files of this run, such as a model, into `folder`. They are swapped in with the rest."""
 
-    @property
-    def _parameters(self) -> dict[str, Any]:
-        return dict(getattr(self, "provenance", {}).get("parameters", {}))
-
-    def _pages(self, shareable: bool = False) -> list[Section]:
-        if not (shareable or self._parameters.get("shareable")):
-            return self.sections
-        redactor = Redactor(self.private_names())
-        return [shareable_section(section, redactor) for section in self.sections]
-
     def show(self) -> None:
         """Display the whole report."""
-        display(*self._pages())
+        display(*_pages(self))
 
     def to_html(self, shareable: bool = False) -> str:
-        """The report as one page; if `shareable`, without patients' images or file names."""
-        pages = self._pages(shareable)
+        """The report as one page. `shareable` is as in `save`."""
+        pages = _pages(self, shareable)
         return page_html(pages[0].title, pages)
 
     def save(self, folder: str | Path, shareable: bool = False) -> None:
-        """Replace the run in `folder` with this one. If `shareable`, no file names a patient, an image or a path."""
-        _save(self, Path(folder), shareable or bool(self._parameters.get("shareable")))
+        """Write `report.html`, `summary.json`, the tables as CSV and the figures as SVG.
+
+        Parameters
+        ----------
+        folder : str or Path
+            Where to write. An earlier run there is replaced, and other files are kept.
+        shareable : bool, default False
+            Leave out patients' images and the names of patients, files and folders. Tables that need those names
+            are also saved whole, in `<folder>.private`.
+        """
+        _save(self, Path(folder), shareable or bool(_parameters(self).get("shareable")))
 
     def __repr__(self) -> str:
-        return str(self._pages()[0])
+        return str(_pages(self)[0])
 
     def _repr_html_(self) -> str:
-        return self._pages()[0].to_html()
+        return _pages(self)[0].to_html()
 
-# %% ../../nbs/report/page.ipynb #5cdb721a
+# %% ../../nbs/report/page.ipynb #ecb847ba
+def _parameters(report: Report) -> dict[str, Any]:
+    return getattr(report, "provenance", {}).get("parameters", {})
+
+
+def _redactor(report: Report) -> Redactor:
+    """Blanks the names of the user's files and folders, but not those of the classes."""
+    blocks = [block for section in report.sections for block in section.blocks]
+    labels = {label for table in report.tables.values() for label in table.get("label", ())}
+    return Redactor({*find_names([report.stored, blocks])} - labels)
+
+
+def _pages(report: Report, shareable: bool = False) -> list[Section]:
+    if not (shareable or _parameters(report).get("shareable")):
+        return report.sections
+    redactor = _redactor(report)
+    return [shareable_section(section, redactor) for section in report.sections]
+
+# %% ../../nbs/report/page.ipynb #4b325af0
 def _save_names(report: Report, staged: Path, folder: Path, inputs: Sequence[str]) -> None:
     """Save the tables that name images or patients, and any record beside them, in the private folder."""
     if named := {name: table for name, table in report.tables.items() if {*IDENTIFIERS} & {*table}}:
@@ -250,25 +276,24 @@ def _save_names(report: Report, staged: Path, folder: Path, inputs: Sequence[str
 
 
 def _save(report: Report, folder: Path, shareable: bool) -> None:
-    tables, summary, pages = report.tables, report.stored, report._pages(shareable)
-    inputs = [str(value) for key, value in report._parameters.items() if key in PLACES - {"out_dir"} and value]
+    tables, summary, pages = report.tables, report.stored, _pages(report, shareable)
+    inputs = [str(value) for key, value in _parameters(report).items() if key in PLACES - {"out_dir"} and value]
     with staged_results(folder, shareable, inputs) as staged:
         report.save_extras(staged)
         save_page(staged, pages[0].title, pages)
         if shareable:
             _save_names(report, staged, folder, inputs)
-            redact = Redactor(report.private_names())
+            redact = _redactor(report)
             tables, summary = {name: redact.table(t) for name, t in pseudonymise(tables).items()}, redact.json(summary)
             for path in staged.rglob("*.json"):
                 content = json.loads(path.read_bytes())  # of a model, only the origin can change: the rest predicts
-                write_json(
-                    path, content | redact.json({k: content[k] for k in content.keys() - {"design", "backbone"}})
-                )
+                origin = {key: content[key] for key in content.keys() - {"design", "backbone"}}
+                write_json(path, content | redact.json(origin))
         for name, table in tables.items():
             write_csv(staged / f"{name}.csv", table)
         write_json(staged / "summary.json", summary)
 
-# %% ../../nbs/report/page.ipynb #5b028784
+# %% ../../nbs/report/page.ipynb #5e758d6e
 FORMAT_VERSION = 1
 RESEARCH_USE = "This is a research tool, not a medical device. Do not base a decision about a patient on it."
 AUTOMATIC = "The concept labels are automatic: a model made them, and no person has checked them."
@@ -283,7 +308,25 @@ ACCESS = {
 }
 SYNTHETIC = "Synthetic data: this report ran on the generated phantom, not on patients."
 
+# %% ../../nbs/report/page.ipynb #c40c5a1f
+CHECKED = (
+    "Checked before training: every image used is there and can be read, and no patient or identical image is in two "
+    "splits. Any conflicting labels, unusable values and rows left out are counted here."
+)
 
+
+def check_notes(cohort: Cohort) -> list[str]:
+    """The cohort's notes, after what was checked and before what is too small."""
+    table, titles = cohort.table, dict(zip(cohort.classes, class_titles(cohort.task, cohort.classes), strict=True))
+    columns = {"class": table.label.map(titles)}
+    columns |= {name: table[name] for name in cohort.attributes if usual_kind(table[name]) == "categorical"}
+    sizes = {name: table.patient.groupby(values).nunique() for name, values in columns.items()}
+    small = [
+        f"{name} {group} ({n})" for name, counts in sizes.items() for group, n in counts.items() if n < MIN_PATIENTS
+    ]
+    return [CHECKED, *cohort.notes, *[f"Too few patients to judge: {format_list(small)}."] * bool(small)]
+
+# %% ../../nbs/report/page.ipynb #70e0aa10
 def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.device, started: float) -> dict[str, Any]:
     """The record of a run that began at `time.perf_counter() == started`."""
     packages = ["medmicn_short", "torch", "timm", "numpy", "pandas"]
@@ -308,21 +351,3 @@ def provenance_section(record: Mapping[str, Any]) -> Section:
     rows = [(key.replace("_", " "), line(value)) for key, value in public.items()]
     rows += [("files and addresses", Private(line(places)))] * bool(places)
     return Section("Provenance", [pd.DataFrame(rows, columns=["", "Value"], dtype=object)])
-
-# %% ../../nbs/report/page.ipynb #c40c5a1f
-CHECKED = (
-    "Checked before training: every image used is there and can be read, and no patient or identical image is in two "
-    "splits. Any conflicting labels, unusable values and rows left out are counted here."
-)
-
-
-def check_notes(cohort: Cohort) -> list[str]:
-    """The cohort's notes, after what was checked and before what is too small."""
-    table, titles = cohort.table, dict(zip(cohort.classes, class_titles(cohort.task, cohort.classes), strict=True))
-    columns = {"class": table.label.map(titles)}
-    columns |= {name: table[name] for name in cohort.attributes if usual_kind(table[name]) == "categorical"}
-    sizes = {name: table.patient.groupby(values).nunique() for name, values in columns.items()}
-    small = [
-        f"{name} {group} ({n})" for name, counts in sizes.items() for group, n in counts.items() if n < MIN_PATIENTS
-    ]
-    return [CHECKED, *cohort.notes, *[f"Too few patients to judge: {format_list(small)}."] * bool(small)]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEFT_OUT', 'PLACES', 'IDENTIFIERS', 'find_names', 'Redactor', 'pseudonymise']
 
-# %% ../../nbs/report/shareable.ipynb #7c8547de
+# %% ../../nbs/report/shareable.ipynb #5aba8fad
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PureWindowsPath

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['subgroup_section', 'subgroup_plot', 'finding_text']
 
-# %% ../../nbs/report/subgroups.ipynb #c56673ff
+# %% ../../nbs/report/subgroups.ipynb #e9a0f274
 import re
 import textwrap
 from collections.abc import Mapping
@@ -21,11 +21,10 @@ from ..metrics.error_tests import MIN_PATIENTS
 from ..metrics.intervals import percent_decimals
 from ..metrics.subgroups import CROSS, MEASURES
 from .audit import p_text
-from .page import BLUE, GREY, Block, Plot, Section
+from .page import BLUE, GREY, Block, Plot, Section, draw_intervals
 
-# %% ../../nbs/report/subgroups.ipynb #78404395
+# %% ../../nbs/report/subgroups.ipynb #8bb5ae0b
 _TITLES = ("Sensitivity, %", "Specificity, %", "PPV, %", "AUC, %", "Observed − predicted, points")
-_MOST_CROSSED = 60
 
 
 def _shown(groups: pd.DataFrame) -> pd.DataFrame:
@@ -43,6 +42,9 @@ def _shown(groups: pd.DataFrame) -> pd.DataFrame:
         table[title] = [cell(*row) for row in groups[[name, f"{name}_low", f"{name}_high"]].to_numpy()]
     return table
 
+# %% ../../nbs/report/subgroups.ipynb #cc4b81ee
+_MOST_CROSSED = 60
+
 
 def subgroup_section(groups: pd.DataFrame, whose: str) -> Section:
     """The subgroup table of `whose` calls."""
@@ -58,35 +60,30 @@ def subgroup_section(groups: pd.DataFrame, whose: str) -> Section:
         blocks += ["Intersections:", _shown(groups[crossed])]
     return Section("How does it do in each group?", blocks)
 
-# %% ../../nbs/report/subgroups.ipynb #2e4fa898
+# %% ../../nbs/report/subgroups.ipynb #5b6528b9
 def subgroup_plot(groups: pd.DataFrame, name: str, number: int) -> Plot:
     """Sensitivity and specificity across one attribute, the report's `number`th."""
-    rows, everyone = groups[groups.attribute == name], groups.iloc[0]
-    places, colours = np.arange(len(rows)), np.where(rows.too_small, GREY, BLUE)
+    rows, everyone = groups[groups.attribute == name].reset_index(), groups.iloc[0]
 
     def draw(figure: Figure) -> None:
         for ax, rate in zip(figure.subplots(1, 2, sharey=True), MEASURES[:2], strict=True):
             ax.axvline(everyone[rate], color=GREY, linestyle=":")
-            ax.hlines(places, rows[f"{rate}_low"], rows[f"{rate}_high"], color=colours)
-            ax.scatter(rows[rate], places, color=colours)
+            for small, part in rows.groupby("too_small")[[rate, f"{rate}_low", f"{rate}_high"]]:
+                draw_intervals(ax, part.index, part, horizontal=True, color=GREY if small else BLUE)
             ax.set(xlabel=rate.title(), ylim=(len(rows) - 0.5, -0.5))
             ax.locator_params(axis="x", nbins=4)
             ax.xaxis.set_major_formatter(PercentFormatter(1))
-        figure.axes[0].set_yticks(places, [textwrap.fill(group, 28, max_lines=2) for group in rows.group])
+        figure.axes[0].set_yticks(rows.index, [textwrap.fill(group, 28, max_lines=2) for group in rows.group])
         figure.suptitle(textwrap.fill(f"By {name}", 80), fontsize=10.5)
 
     caption = (
         f"Each group of {name}, with its 95% interval. For a fair model the dots keep to the dotted line, which is "
         "everyone's rate. Grey groups are too small to judge."
     )
-    return Plot(
-        f"groups_{number}_{re.sub(r'[^a-z0-9]+', '_', normalise_name(name))[:40]}",
-        caption,
-        draw,
-        (7.5, 1.3 + 0.3 * len(rows)),
-    )
+    file = re.sub(r"[^a-z0-9]+", "_", normalise_name(name))[:40]
+    return Plot(f"groups_{number}_{file}", caption, draw, (7.5, 1.3 + 0.3 * len(rows)))
 
-# %% ../../nbs/report/subgroups.ipynb #8e00883b
+# %% ../../nbs/report/subgroups.ipynb #a5658415
 def _dependence(found: Mapping[str, Any]) -> str:
     if found["unfair"] is None:
         return f"cannot be judged ({found.get('reason') or 'too few patients'})"
@@ -110,7 +107,7 @@ def _groups(found: Mapping[str, Any]) -> str:
         text += f" A gap could easily be missed in {format_list(small)}, with under {MIN_PATIENTS} patients in a class."
     return text
 
-
+# %% ../../nbs/report/subgroups.ipynb #2dcd990b
 def _margin(found: Mapping[str, Any]) -> str:
     if found["margin"] is None:
         return ""
