@@ -60,7 +60,7 @@ def labelling_answer_section(concepts: pd.DataFrame, scored: ConceptScores, coho
     headline = f"{len(kept)} of {len(concepts)} concepts were kept, with automatic labels for {len(cohort):,} images"
     return Section(f"{SYNTHETIC} {headline}" if cohort.synthetic else headline, blocks)
 
-# %% ../../nbs/report/labelling.ipynb #d87fcd36
+# %% ../../nbs/report/labelling.ipynb #07ee5a89
 def control_plot(concepts: pd.DataFrame, control: str) -> Plot:
     """Each concept's AUC, and the AUC that it has to beat."""
 
@@ -68,8 +68,8 @@ def control_plot(concepts: pd.DataFrame, control: str) -> Plot:
         ax, rows = figure.subplots(), concepts.assign(line=range(len(concepts)))
         ax.barh(rows.line, rows.control, 0.7, color=GREY, alpha=0.3, label="reach of the control")
         dots = partial(sns.scatterplot, x="evidence", y="line", legend=False, s=50, ax=ax)
-        dots(rows[~rows.flagged], color=BLUE, label="better")
-        dots(rows[rows.flagged], color=RED, label="no better", marker="X")
+        dots(rows[rows.flagged.eq(False)], color=BLUE, label="better")
+        dots(rows[rows.flagged.eq(True)], color=RED, label="no better", marker="X")
         ax.set_yticks(rows.line, rows.concept.str[:45], fontsize=8)
         ax.set(xlim=(min(0.45, rows.evidence.min() - 0.02), 1.01), ylim=(len(rows) - 0.4, -0.6))
         ax.set(xlabel="AUC (0.5 is chance)", ylabel="")
