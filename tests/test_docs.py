@@ -1,5 +1,9 @@
-"""Every command and snippet of the manual, run in order on made-up files, with the work shrunk."""
+"""Every command and snippet of the manual, run in order on made-up files, with the work shrunk.
 
+Each page has a check below, of what its text promises.
+"""
+
+import json
 import os
 import re
 import shlex
@@ -11,11 +15,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask
 import dask_jobqueue  # noqa: F401  (its defaults must be loaded before ours are set)
 import nbformat
 import numpy as np
+import pandas as pd
 import papermill.cli
 import pydicom
 import pytest
@@ -104,7 +110,8 @@ def nih(table, server, monkeypatch):
     """The same images as a download of NIH."""
     findings = table.diagnosis.map({"0": "No Finding", "1": "Effusion|Atelectasis"})
     columns = {"Image Index": table.index.map("{}.png".format), "Finding Labels": findings, "Patient ID": table.patient}
-    columns |= {"Patient Age": table.age, "Patient Sex": table.sex, "View Position": "PA"}
+    views = table.site.map({"north": "PA", "south": "AP"})
+    columns |= {"Patient Age": table.age, "Patient Sex": table.sex, "View Position": views}
     images = {f"images/{row}.png": Path(path).read_bytes() for row, path in table.image.items()}
     files = {"Data_Entry_2017.csv": table[[]].assign(**columns).to_csv().encode(), "images_001.tar.gz": tar_of(images)}
     serve_as("nih", files, server, monkeypatch)
@@ -165,6 +172,76 @@ def run_command(words, background):
         assert int(subprocess.check_output([sys.executable, "-c", copy], cwd=target)) == len(notebooks & shipped)
 
 
+def summary_in(folder):
+    return json.loads(Path("results", folder, "summary.json").read_text())
+
+
+def check_readme(made):
+    assert summary_in("train_micn")["model"]["concepts"] == ["ulcer"]
+    assert summary_in("short_sweep")["cohort"]["synthetic"]
+    assert "ulcer" in Path("out.html").read_text(encoding="utf-8")
+
+
+def check_audit(made):
+    assert summary_in("audit")["p_value"] == made.audit.summary["p_value"]
+    assert summary_in("short_sweep")["cohort"]["images"] == len(made.table)
+    index = pd.read_csv("results/audits/index.csv")
+    assert len(set(zip(index.task, index.attribute, strict=True))) == 4 and index.verdict.notna().all()
+
+
+def check_carriers(made):
+    assert "ulcer" in made.audit.naming.carriers.parts.name.tolist()
+    assert summary_in("short_sweep")["mitigation"]["method"] == "concepts"
+    assert {"nominated", "carrier", "low", "high", "encodes"} <= set(pd.read_csv("results/short_sweep/carriers.csv"))
+
+
+def check_classifier(made):
+    saved = pd.read_csv("results/train_micn/predictions.csv")
+    np.testing.assert_allclose(made.model.predict(saved.image[:3].tolist())["1"], saved.p_1[:3], atol=1e-3)
+    np.testing.assert_allclose(saved.probability, saved[["p_0", "p_1"]].max(axis=1), atol=1e-3)
+    assert list(made.model.concept_scores(made.paths)) == ["ulcer"]
+
+
+def check_clusters(made):
+    for models in (pd.read_csv("results/short_sweep/models.csv"), made.audit.models):
+        assert len(models) == SWEEP["n_scales"] and models.encoding_error.nunique() > 1
+
+
+def check_concepts(made):
+    assert list(made.model.concept_scores(made.paths)) == ["ulcer"]
+    assert len(made.labelling.labels) == len(made.table)
+    assert "basal haze" in Path("results/label_concepts/concept_set.json").read_text()
+    assert "automatic" in Path("results/train_micn/report.html").read_text(encoding="utf-8")
+
+
+def check_fairness(made):
+    assert made.finding["p_value"] < 0.001
+
+
+def check_images(made):
+    stored = pydicom.dcmread(made.cohort.table.image[0]).pixel_array
+    np.testing.assert_allclose(made.image[0], stored / 255, atol=0.005)
+
+
+def check_own_data(made):
+    assert summary_in("fairness_report")["cohort"]["images"] == (made.table.age >= 30).sum()
+    assert made.cohort.table.ulcer.tolist() == made.table.ulcer.tolist()
+    assert summary_in("short_sweep")["cohort"]["name"] == "nih"
+
+
+def check_own_model(made):
+    np.testing.assert_allclose(made.corrected, made.check.correct(made.scores, made.embeddings), atol=1e-6)
+    assert made.check.summary["verdict"] == "no_evidence"  # these scores owe nothing to age
+    assert summary_in("short_sweep")["cohort"]["patients"] == PATIENTS
+    assert set(made.fairness.summary) == {"age", "sex"}
+
+
+def check_reports(made):
+    for page in (Path("out.html"), Path("results/train_micn/report.html")):
+        assert ".png" not in page.read_text(encoding="utf-8")
+    assert pd.read_csv("results/train_micn.private/predictions.csv").image.str.endswith(".png").all()
+
+
 @pytest.mark.parametrize("page", [*filter(blocks_of, PAGES)], ids=lambda page: page.stem)
 def test_a_page(page, names, nih, slurm, mock, monkeypatch, tmp_path):
     monkeypatch.setenv("OPENAI_BASE_URL", mock.url)
@@ -185,6 +262,8 @@ def test_a_page(page, names, nih, slurm, mock, monkeypatch, tmp_path):
                 continue
             for words in filter(None, (shlex.split(line, comments=True) for line in code.splitlines())):
                 run_command(words, background)
+    if check := globals().get(f"check_{page.stem.lower()}"):
+        check(SimpleNamespace(**names))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
