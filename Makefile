@@ -23,9 +23,10 @@ pytest: $(READY)
 
 # The last line exports a copy of the notebooks, and fails if the package differs from it.
 lint: $(READY)
-	$(BIN)/ruff check nbs tests
-	$(BIN)/ruff format --check nbs tests
+	$(BIN)/ruff check nbs tests tools
+	$(BIN)/ruff format --check nbs tests tools
 	$(BIN)/mypy
+	$(BIN)/python tools/parameters.py --check
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
 		&& (cd "$$copy" && $(BIN)/nbdev-export) \
 		&& diff -r -x __pycache__ -x py.typed -x concept_sets -x released.csv "$$copy/medmicn_short" medmicn_short
@@ -44,10 +45,11 @@ installs:
 # Reports and benchmarks may have run on patients' data, so their outputs are cleared. nbconvert does that, because
 # `nbdev-clean --clear-all` would also remove papermill's parameters tag.
 export: $(READY)
-	$(BIN)/ruff format nbs tests
+	$(BIN)/ruff format nbs tests tools
 	$(BIN)/jupyter nbconvert --log-level WARN --clear-output $(filter-out nbs/index.ipynb,$(wildcard nbs/*.ipynb)) nbs/benchmarks/*.ipynb
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
+	$(BIN)/python tools/parameters.py
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -14,18 +14,18 @@ from .compat.imports import keep_released_names
 
 if TYPE_CHECKING:
     from medmicn_short.api.audit import audit_cohort as audit_cohort
+    from medmicn_short.api.audit import audit_scores as audit_scores
+    from medmicn_short.api.audit import shortcut_test as shortcut_test
     from medmicn_short.api.classifier import Classifier as Classifier
     from medmicn_short.api.classifier import load_model as load_model
     from medmicn_short.api.classifier import train_classifier as train_classifier
-    from medmicn_short.api.corrected import predict_corrected as predict_corrected
-    from medmicn_short.api.embeddings import shortcut_test as shortcut_test
     from medmicn_short.api.evaluation import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.explorer import explore as explore
     from medmicn_short.api.fairness import fairness_report as fairness_report
     from medmicn_short.api.labelling import label_concepts as label_concepts
     from medmicn_short.api.own import audit_model as audit_model
-    from medmicn_short.api.result import Audit as Audit
-    from medmicn_short.api.scores import audit_scores as audit_scores
+    from medmicn_short.api.own import predict_corrected as predict_corrected
+    from medmicn_short.api.results import Audit as Audit
     from medmicn_short.audit.correction import load_correction as load_correction
     from medmicn_short.concepts.from_examples import draw_examples as draw_examples
     from medmicn_short.concepts.generate import generate_concepts as generate_concepts
@@ -40,13 +40,13 @@ if TYPE_CHECKING:
 
 # %% ../nbs/api/package.ipynb #a4c7b6dd
 _HOMES = {
-    "Audit": "api.result",
+    "Audit": "api.results",
     "audit_model": "api.own",
-    "audit_scores": "api.scores",
+    "audit_scores": "api.audit",
     "load_correction": "audit.correction",
-    "predict_corrected": "api.corrected",
+    "predict_corrected": "api.own",
     "audit_cohort": "api.audit",
-    "shortcut_test": "api.embeddings",
+    "shortcut_test": "api.audit",
     "fairness_report": "api.fairness",
     "explore": "api.explorer",
     "Classifier": "api.classifier",

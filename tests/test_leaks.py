@@ -8,9 +8,10 @@ import pytest
 import torch
 
 import medmicn_short as ms
-from medmicn_short.api import naming
+from medmicn_short.audit import attribution
 from medmicn_short.data.extra_tables import with_only_concepts
 from medmicn_short.metrics import cross_fitting
+from medmicn_short.report import outline
 
 BLACK_BOX = {"mitigate": "reverse", "fairness_limit": 0.02}
 CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
@@ -19,8 +20,8 @@ CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
 @pytest.fixture(autouse=True)
 def brief_audits(brief_sweeps, monkeypatch):
     """A leak shows after a few steps as well as after many, and intervals and maps play no part."""
-    monkeypatch.setattr(naming, "_AVERAGED", 2)
-    monkeypatch.setattr(naming, "_CARDS", 0)
+    monkeypatch.setattr(attribution, "_AVERAGED", 2)
+    monkeypatch.setattr(outline, "_CARDS", 0)
 
 
 def audits(options, fold=None):

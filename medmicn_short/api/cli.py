@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/api/cli.ipynb #88927973
+# %% ../../nbs/api/cli.ipynb #fc2a84af
 import argparse
 import re
 import shutil

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CHOICES', 'Explorer', 'explore']
 
-# %% ../../nbs/api/explorer.ipynb #4e3171d5
+# %% ../../nbs/api/explorer.ipynb #3c556573
 import html
 from pathlib import Path
 
@@ -58,12 +58,24 @@ class Explorer:
     def _ipython_display_(self) -> None:
         display(self.widget if _someone_is_there() else Section("An explanation card", [self.explanation.plot]))
 
-# %% ../../nbs/api/explorer.ipynb #828e65e5
+# %% ../../nbs/api/explorer.ipynb #a661ffd9
 MAX_CHOICES = 2000
 
 
 def explore(model: Classifier, images: Cohort | Paths) -> Explorer:
-    """An explorer for `images`: paths, or a cohort's test split. Of many, the first 2,000 are offered."""
+    """Widgets for JupyterLab that explain an image, and let the reader flip its concepts.
+
+    Parameters
+    ----------
+    model : Classifier
+    images : Cohort, path or sequence of paths
+        Of a cohort, its test split. Of many, the first 2,000 are offered.
+
+    Returns
+    -------
+    Explorer
+        It shows itself when it ends a cell.
+    """
     if isinstance(images, Cohort):
         test = images.table.split == "test"
         named = dict(zip(images.names()[test], images.table.image[test], strict=True))

@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['audit_toy_features', 'compute_scores', 'dependence_p', 'own_features', 'FusedStack', 'RulebookStack',
-           'rate_or_mean_interval', 'judge_candidates']
+           'rate_or_mean_interval', 'judge_candidates', 'own_notes', 'baseline_predictions', 'ClassifierFeatureSet',
+           'attribute_to_concepts', 'run_mitigation', 'mitigate_audit']
 
 # %% ../../nbs/compat/retired.ipynb #f2f6bae0
 import numpy as np
@@ -134,3 +135,78 @@ def judge_candidates(
     """Each column of the `folds`' stacks as a candidate, with none chosen."""
     judged = [judge_fold(method, limit, fitted, baseline.y_pred) for fitted in folds]
     return [join_mitigated(targets, column) for column in zip(*judged, strict=True)]
+
+# %% ../../nbs/compat/retired.ipynb #4337fc32
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import torch
+
+from ..api.classifier import Classifier
+from ..api.results import ConceptAttribution, Mitigation, wrap_mitigation, wrap_trace
+from ..audit.attribution import AttributeTrace, trace_attribute
+from ..audit.before_and_after import measure_mitigation, mitigate_sweep
+from ..audit.exporting import Exported, FeatureSet
+from ..audit.inputs import baseline_outputs, prediction_table
+from ..audit.measures import ModelMetrics
+from ..audit.mitigation import MitigatedModel
+from ..audit.sweep import FittedFold
+from ..audit.verdict import SweepAnalysis
+from ..data.cohort import Cohort
+from ..models.backbones import Backbone
+
+# %% ../../nbs/compat/retired.ipynb #dd9f1a61
+def own_notes(cohort: Cohort, placed: ModelMetrics | None) -> list[str]:
+    """Cautions for an audit of the user's own model."""
+    notes = {
+        "No split was given, so we dealt one. If your model was trained on any of these patients, its figures flatter "
+        "it: give its own `split`.": cohort.dealt_split,
+        "Your model's scores are lower for the positive class. Are they for the other one?": placed
+        and placed.auc < 0.5,
+    }
+    return [note for note, applies in notes.items() if applies]
+
+
+def baseline_predictions(cohort: Cohort, evidence: SweepAnalysis) -> pd.DataFrame:
+    """The baseline's answer for each image, and its probabilities."""
+    return prediction_table(cohort, *baseline_outputs(evidence))
+
+
+class ClassifierFeatureSet(FeatureSet):
+    """A `FeatureSet` that wraps what it exports."""
+
+    def classifier(self, projection: Any, stack: Any, column: int, threshold: float, **plan: Any) -> Classifier:
+        return Classifier(*self.export(projection, stack, column, threshold, **plan))
+
+# %% ../../nbs/compat/retired.ipynb #1bb473b2
+def attribute_to_concepts(
+    frozen: FeatureSet, folds: Sequence[FittedFold], evidence: SweepAnalysis
+) -> ConceptAttribution:
+    """Open the baseline of a sweep of concept models."""
+    return wrap_trace(trace_attribute(frozen, folds, evidence), frozen.cohort, evidence.targets.attribute.name)
+
+
+def run_mitigation(
+    remedy: MitigatedModel, evidence: SweepAnalysis, cohort: Cohort, backbone: Backbone, seed: int
+) -> Mitigation:
+    """Measure a black box's `remedy`, and make a classifier of it."""
+    frozen = FeatureSet(cohort, backbone, torch.empty(0), None, seed)
+    return wrap_mitigation(measure_mitigation(remedy, evidence.baseline, evidence.targets, frozen))
+
+
+def mitigate_audit(
+    frozen: FeatureSet,
+    evidence: SweepAnalysis,
+    naming: ConceptAttribution | None,
+    method: str,
+    limit: float | None,
+    protect: Sequence[str],
+    n_seeds: int,
+) -> Mitigation:
+    """Find a remedy, measure it, and make a classifier of it."""
+    trace = None
+    if naming:
+        model, found = Exported(naming.model.network, naming.model.origin), (naming.rules, naming.where, naming.changed)
+        trace = AttributeTrace(naming.carriers, model, naming.baseline, *found, naming.fold_y_pred)
+    return wrap_mitigation(mitigate_sweep(frozen, evidence, trace, method, limit, protect, n_seeds))
