@@ -6,7 +6,7 @@ export PATH := $(BIN):$(PATH)
 # pip compiles nothing below, so Python must keep what it compiles, or each import of torch takes five times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test notebooks pytest lint export installs
+.PHONY: report test notebooks pytest lint export docs installs
 
 report: $(READY)
 	$(BIN)/papermill nbs/short_sweep.ipynb out.ipynb -p task effusion $(ARGS)
@@ -50,6 +50,14 @@ export: $(READY)
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 	$(BIN)/python tools/parameters.py
+
+# The site needs Quarto, which is not a Python package. If it is not on the PATH, micromamba or conda puts it in .quarto-env.
+CONDA := $(shell command -v quarto >/dev/null || command -v micromamba || command -v conda)
+docs: $(READY) $(if $(CONDA),.quarto-env/bin/quarto)
+	$(if $(CONDA),$(CONDA) run --prefix "$(CURDIR)/.quarto-env" )$(BIN)/python tools/build_site.py
+
+.quarto-env/bin/quarto:
+	$(CONDA) create --yes --quiet --prefix "$(CURDIR)/.quarto-env" --channel conda-forge quarto
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
