@@ -27,6 +27,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check nbs tests tools
 	$(BIN)/mypy
 	$(BIN)/python tools/parameters.py --check
+	$(BIN)/python tools/contents.py --check
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
 		&& (cd "$$copy" && $(BIN)/nbdev-export) \
 		&& diff -r -x __pycache__ -x py.typed -x concept_sets -x released.csv "$$copy/medmicn_short" medmicn_short
@@ -50,6 +51,7 @@ export: $(READY)
 	$(BIN)/nbdev-clean
 	$(BIN)/nbdev-export
 	$(BIN)/python tools/parameters.py
+	$(BIN)/python tools/contents.py
 
 # The site needs Quarto, which is not a Python package. If it is not on the PATH, micromamba or conda puts it in .quarto-env.
 CONDA := $(shell command -v quarto >/dev/null || command -v micromamba || command -v conda)

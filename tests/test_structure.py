@@ -140,7 +140,7 @@ def test_links_lead_somewhere():
     assert not dead
 
 
-def test_the_index_leads_to_every_notebook_but_the_benchmarks():
+def test_the_index_leads_to_every_notebook():
     index = ROOT / "nbs/index.ipynb"
     linked = {index, *(target for target, _ in links(index))}
-    assert not [name(path) for path in NOTEBOOKS if path not in linked and path.parent.name != "benchmarks"]
+    assert not [name(path) for path in NOTEBOOKS if path not in linked], "Run `make export`."

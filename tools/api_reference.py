@@ -8,6 +8,8 @@ from functools import cached_property
 from typing import Any, get_type_hints
 
 import medmicn_short as ms
+from medmicn_short.concepts.phantom_clip import train_phantom_clip
+from medmicn_short.training.distributed import keep_workers
 
 
 def format_signature(name: str, function: Callable[..., Any]) -> str:
@@ -59,9 +61,10 @@ def returned_class(function: Callable[..., Any]) -> type | None:
 
 
 def api_page() -> str:
-    """Every `ms.*` name, and the classes that they return."""
+    """The public functions and classes, and the classes that they return."""
     public = {f"ms.{name}": getattr(ms, name) for name in sorted(ms.__all__, key=str.lower)}
     functions = {title: thing for title, thing in public.items() if not inspect.isclass(thing)}
+    functions |= {f"{one.__module__}.{one.__name__}": one for one in (train_phantom_clip, keep_workers)}
     classes = {title: thing for title, thing in public.items() if inspect.isclass(thing)}
     returned = filter(None, map(returned_class, [*functions.values(), ms.Classifier.explain]))
     classes |= {kind.__name__: kind for kind in returned if kind not in classes.values()}

@@ -29,7 +29,6 @@ WIDGET_SCRIPTS = re.compile(r"<script[^>]*(?:(?:jquery|require)\.min\.js[^>]*>|>
 PLACES = {
     INDEX: Path("index.ipynb"),
     Path("README.md"): Path("overview.md"),
-    Path("data_cards"): Path("data_cards/index.md"),
     Path("LICENSE"): Path("LICENSE.txt"),
 }
 
@@ -51,7 +50,9 @@ def relink(text: str, source: Path, stage: Path) -> str:
     def replace(link: re.Match[str]) -> str:
         target = Path(os.path.normpath(source.parent / link["path"]))
         place = PLACES.get(target, target)
-        if (ROOT / target).is_file() and target.suffix not in (".md", ".ipynb"):
+        if (ROOT / target).is_dir():
+            place = stage_folder(target, stage)
+        elif (ROOT / target).is_file() and target.suffix not in (".md", ".ipynb"):
             (stage / place).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(ROOT / target, stage / place)
         path = Path(os.path.relpath(place, PLACES.get(source, source).parent))
@@ -63,7 +64,16 @@ def relink(text: str, source: Path, stage: Path) -> str:
 def write_markdown(place: Path, text: str) -> None:
     """Write a page, with its first heading as the title that Quarto expects."""
     heading, _, body = text.partition("\n")
+    place.parent.mkdir(parents=True, exist_ok=True)
     place.write_text(f"---\ntitle: {json.dumps(heading.removeprefix('# '))}\n---\n{body}", "utf-8")
+
+
+def stage_folder(folder: Path, stage: Path) -> Path:
+    """Write a page that lists the files of `folder`, as a repository browser would, and return its place."""
+    place = folder / "index.md"
+    files = [f"- [{file.name}]({file.name})" for file in sorted((ROOT / folder).glob("[!.]*.*"))]
+    write_markdown(stage / place, relink("\n".join([f"# {folder.as_posix()}", "", *files]), place, stage))
+    return place
 
 
 def stage_page(source: Path, stage: Path) -> None:
@@ -114,7 +124,7 @@ def make_sidebar(pages: list[Path]) -> list[dict[str, Any] | str]:
         section("Chapters", "nbs/chapters"),
         section("Tutorial and reports", "nbs"),
         section("Manual", "docs"),
-        section("Data cards", "data_cards") | {"href": "data_cards/index.md"},
+        section("Data cards", "data_cards"),
         "api.md",
         {"section": "The library", "contents": [section(Path(folder).name, folder) for folder in list(folders)]},
         benchmarks,
@@ -125,9 +135,6 @@ def stage_site(stage: Path, pages: list[Path]) -> None:
     """Write all that Quarto reads to `stage`."""
     for page in pages:
         stage_page(page, stage)
-    cards = [page for page in pages if page.parent.name == "data_cards"]
-    titles = [f"- [{(ROOT / card).read_text('utf-8').splitlines()[0][2:]}]({card.name})" for card in cards]
-    write_markdown(stage / "data_cards/index.md", "\n".join(["# Data cards", "", *titles]))
     write_markdown(stage / "api.md", api_page())
     (stage / "sidebar.yml").write_text(json.dumps({"website": {"sidebar": {"contents": make_sidebar(pages)}}}))
     for name in ("_quarto.yml", "styles.css"):
@@ -183,9 +190,7 @@ def build(pages: list[Path], site: Path) -> None:
 
 if __name__ == "__main__":
     if not shutil.which("quarto"):  # nbdev-docs would install it, as root
-        sys.exit(
-"The site needs Quarto. Install it, or install micromamba or conda so that `make docs` can fetch it."
-        )
+        sys.exit("The site needs Quarto. Install it, or micromamba or conda so that `make docs` can fetch it.")
     print("Building the site. This takes some minutes.", flush=True)
     build(find_pages(), ROOT / "_docs")
     if dead := dead_links(ROOT / "_docs"):

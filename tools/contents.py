@@ -1,4 +1,4 @@
-"""Write the lists of library notebooks in nbs/index.ipynb, from each notebook's title and `>` line.
+"""Write the lists of library notebooks and benchmarks in nbs/index.ipynb, from each notebook's title and `>` line.
 
 `make export` runs this. With `--check` it writes nothing, and fails if the index is stale.
 """
@@ -20,7 +20,7 @@ def read_sources(notebook: Path) -> list[str]:
 
 def reading_order(folder: str) -> list[Path]:
     """A folder's notebooks. Each comes after those that its exported code imports."""
-    imports = {}
+    imports: dict[str, list[str]] = {}
     for notebook in sorted((NBS / folder).glob("*.ipynb")):
         code = "\n".join(source for source in read_sources(notebook) if source.startswith("#| export"))
         imports[notebook.stem] = re.findall(rf"^from medmicn_short\.{folder}\.(\w+) import", code, re.MULTILINE)
@@ -41,7 +41,7 @@ def index_text() -> str:
     for cell in index["cells"]:
         prose = "".join(cell["source"]).partition("\n\n| ")[0]
         if heading := re.match(r"### `(\w+)`", prose):
-            rows = ["| Notebook | What it answers |", "|---|---|", *map(table_row, reading_order(heading[1]))]
+            rows = ["| Notebook | What it is about |", "|---|---|", *map(table_row, reading_order(heading[1]))]
             cell["source"] = "\n".join([prose, "", *rows]).splitlines(keepends=True)
     return json.dumps(index, indent=1, ensure_ascii=False) + "\n"
 
