@@ -1,4 +1,4 @@
-"""What the tests share: the real data, where it is at hand, ways to run a report, and servers on 127.0.0.1.
+"""What the tests share: the real data, where it is at hand, ways to run a report, a browser, and servers on 127.0.0.1.
 
 A new kernel or process spends seconds on importing torch. So each report runs once through papermill, and other tests
 run its cells in their own process.
@@ -7,8 +7,13 @@ run its cells in their own process.
 import hashlib
 import io
 import json
+import os
+import shutil
+import subprocess
+import sys
 import tarfile
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -18,6 +23,7 @@ from types import SimpleNamespace
 import nbformat
 import papermill
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from medmicn_short.audit import measures, sweep
 from medmicn_short.data.download import DOWNLOADS, Remote
@@ -144,3 +150,81 @@ def mock():
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """Headless Chromium. Playwright holds this thread's event loop, which Dask needs too, so it lasts one module."""
+    if not (program := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
+        pytest.skip("needs Chromium")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    root = hasattr(os, "geteuid") and os.geteuid() == 0  # where Chromium will not start in its sandbox
+    with sync_playwright() as playwright:
+        expect.set_options(timeout=120_000)
+        yield playwright.chromium.launch(executable_path=program, args=quiet, chromium_sandbox=not root)
+
+
+@pytest.fixture(scope="session")
+def lab_server(tmp_path_factory):
+    """A JupyterLab on 127.0.0.1: its `url`, its `token`, and the `folder` that it serves."""
+    folder, state = tmp_path_factory.mktemp("lab"), tmp_path_factory.mktemp("jupyter")
+    folders = ["JUPYTER_RUNTIME_DIR", "JUPYTER_CONFIG_DIR", "JUPYTERLAB_WORKSPACES_DIR", "JUPYTERLAB_SETTINGS_DIR"]
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.news_url=None"]
+    options.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
+    options.append("--LabApp.extension_manager=readonly")
+    environment = os.environ | dict.fromkeys(folders, str(state))
+    with subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=environment) as process:
+        try:
+            while not any(state.glob("jpserver-*-open.html")):
+                assert process.poll() is None
+                time.sleep(0.2)
+            about = json.loads(next(state.glob("jpserver-*.json")).read_text())
+            yield SimpleNamespace(url=about["url"], token=about["token"], folder=folder)
+        finally:
+            process.terminate()
+
+
+class Lab:
+    """A JupyterLab window of 1280 x 800, as `page`. Its notebooks and their kernels are in `folder`."""
+
+    def __init__(self, server, page):
+        self.server, self.page, self.folder = server, page, server.folder
+
+    def open(self, name, cells):
+        """Write a notebook of `cells`, which are nbformat's or code, and open it alone with a new kernel."""
+        cells = [nbformat.v4.new_code_cell(cell) if isinstance(cell, str) else cell for cell in cells]
+        kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+        nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), self.folder / name)
+        self.show(name)
+
+    def show(self, name):
+        """Open a notebook that is already in `folder`."""
+        self.page.goto(f"{self.server.url}lab/tree/{name}?reset&token={self.server.token}")
+        expect(self.page.get_by_text("(ipykernel) | Idle")).to_be_visible()
+
+    def run_cell(self, number):
+        """Start the cell at this position, from 0. It may still be running on return."""
+        prompt = self.page.locator(f".jp-Notebook .jp-Cell[data-windowed-list-index='{number}'] .jp-InputPrompt")
+        before = prompt.inner_text()
+        for _ in range(30):  # JupyterLab drops a click that comes before the kernel is connected
+            prompt.click()
+            self.page.locator("jp-button[data-command='notebook:run-cell-and-select-next']").click()
+            self.page.wait_for_timeout(500)
+            if prompt.inner_text() != before:
+                return
+        pytest.fail(f"cell {number} did not start")
+
+    def stop_kernels(self):
+        """Close the notebook, and end every kernel."""
+        self.page.goto("about:blank")
+        address, headers = f"{self.server.url}api/sessions", {"Authorization": f"token {self.server.token}"}
+        for session in self.page.request.get(address, headers=headers).json():
+            self.page.request.delete(f"{address}/{session['id']}", headers=headers)
+
+
+@pytest.fixture
+def lab(browser, lab_server):
+    """A `Lab` on the session's server."""
+    with browser.new_context(viewport={"width": 1280, "height": 800}) as context:
+        yield (window := Lab(lab_server, context.new_page()))
+        window.stop_kernels()
