@@ -133,7 +133,7 @@ def _basis(evidence: SweepAnalysis) -> str:
         f"{models.auc[models.scale == 0].mean():.2f}."
     )
 
-# %% ../../nbs/report/audit.ipynb #7d239453
+# %% ../../nbs/report/audit.ipynb #694d416c
 def audit_answer_section(evidence: SweepAnalysis, further: Sequence[str] = ()) -> Section:
     """The report's opening, with any `further` answers."""
     subject, name = evidence.subject, evidence.targets.attribute.name
@@ -150,7 +150,7 @@ def audit_answer_section(evidence: SweepAnalysis, further: Sequence[str] = ()) -
         _basis(evidence),
         ACCESS[subject.access],
     ]
-    return Section(f"{SYNTHETIC} {headline}" if subject.synthetic else headline, answers)
+    return Section(headline, answers, banner=SYNTHETIC * subject.synthetic)
 
 # %% ../../nbs/report/audit.ipynb #c9a05981
 SECOND_QUESTION = "A second question: would this cohort teach the shortcut?"

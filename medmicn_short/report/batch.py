@@ -5,16 +5,16 @@
 # %% auto #0
 __all__ = ['Index']
 
-# %% ../../nbs/report/batch.ipynb #803f250e
+# %% ../../nbs/report/batch.ipynb #51b637af
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from ..core.files import to_jsonable
-from .page import FORMAT_VERSION, RESEARCH_USE, Report, Section
+from .page import FORMAT_VERSION, RESEARCH_USE, SYNTHETIC, Report, Section
 
-# %% ../../nbs/report/batch.ipynb #46567d8a
+# %% ../../nbs/report/batch.ipynb #78544487
 @dataclass(frozen=True, eq=False, repr=False)
 class Index(Report):
     """The verdicts of many audits."""
@@ -50,5 +50,6 @@ class Index(Report):
             Section(
                 headline + f"; {len(failed)} failed" * bool(errors),
                 [table, how, *[errors] * bool(errors), RESEARCH_USE],
+                banner=SYNTHETIC * bool(audits.synthetic.eq(True).any() and not audits.synthetic.eq(False).any()),
             )
         ]

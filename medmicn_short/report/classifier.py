@@ -62,7 +62,7 @@ def _trust(assessment: Assessment, head: str) -> str:
     )
     return f"Its explanations do not drive the prediction. {followed}{around} {advice}"
 
-# %% ../../nbs/report/classifier.ipynb #7402b4ff
+# %% ../../nbs/report/classifier.ipynb #dde5ba4a
 def classifier_answer_section(assessment: Assessment, cohort: Cohort, design: ModelConfig) -> Section:
     """The report's opening."""
     test, corrected = assessment.test, assessment.interventions.random.iloc[-1]
@@ -80,7 +80,7 @@ def classifier_answer_section(assessment: Assessment, cohort: Cohort, design: Mo
         )
     blocks += [AUTOMATIC] * (cohort.automatic_concepts and bool(design.concepts))
     headline = f"{_HEAD_NAMES[design.head]} is right on {test['accuracy']:.1%} of test images"
-    return Section(f"{SYNTHETIC} {headline}" if cohort.synthetic else headline, blocks)
+    return Section(headline, blocks, banner=SYNTHETIC * cohort.synthetic)
 
 # %% ../../nbs/report/classifier.ipynb #c78f8c88
 def confusion_plot(counts: np.ndarray, titles: Sequence[str]) -> Plot:

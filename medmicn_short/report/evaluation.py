@@ -41,7 +41,7 @@ def example_cards(explain: Callable[[str], Plot], cohort: Cohort, predictions: p
         plots.append(replace(plot, name=f"card_{number}", caption=f"{truth} {plot.caption}"))
     return plots
 
-# %% ../../nbs/report/evaluation.ipynb #a0b21bc3
+# %% ../../nbs/report/evaluation.ipynb #70294848
 def classifier_outline(
     design: ModelConfig,
     origin: ModelMetadata,
@@ -61,7 +61,7 @@ def classifier_outline(
     answer = classifier_answer_section(assessment, cohort, design)
     cautions = [f"Caution: {note}" for note in cohort.notes if note.endswith(SEEN)]
     return [
-        Section(answer.title, [*cautions, *answer.blocks]),
+        replace(answer, blocks=[*cautions, *answer.blocks]),
         *rules,
         Section("Why did it say that?", [how, *cards]),
         Section("Can the explanations be trusted?", [*alignment_blocks(assessment), *curve]),

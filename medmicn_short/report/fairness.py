@@ -20,8 +20,8 @@ from .own_model import SCORES_ALONE, lean_answer
 from .page import ACCESS, RESEARCH_USE, SYNTHETIC, Section
 from .subgroups import finding_text, subgroup_plot, subgroup_section
 
-# %% ../../nbs/report/fairness.ipynb #686dc6f6
-def fairness_headline(findings: Mapping[str, Mapping[str, Any]], synthetic: bool) -> str:
+# %% ../../nbs/report/fairness.ipynb #37daf153
+def fairness_headline(findings: Mapping[str, Mapping[str, Any]]) -> str:
     """The report's answer, from each attribute's findings."""
     flags = to_jsonable({name: found["unfair"] for name, found in findings.items()})
     unfair, judged = ([name for name in flags if flags[name] is flag] for flag in (True, False))
@@ -29,7 +29,7 @@ def fairness_headline(findings: Mapping[str, Mapping[str, Any]], synthetic: bool
     if unfair or judged:
         verb = "depend" if unfair else "were not shown to depend"
         headline = f"The model's errors {verb} on {format_list(unfair or judged)}"
-    return f"{SYNTHETIC} {headline}" if synthetic else headline
+    return headline
 
 # %% ../../nbs/report/fairness.ipynb #4b7087e9
 def score_notes(scores: np.ndarray, auc_high: float) -> list[str]:
@@ -39,7 +39,7 @@ def score_notes(scores: np.ndarray, auc_high: float) -> list[str]:
     backwards = "The scores are lower for the positive class. Is that the class that they are for? See `positive`."
     return [note for note, applies in [(unbounded, low < 0 or high > 1), (backwards, auc_high < 0.5)] if applies]
 
-# %% ../../nbs/report/fairness.ipynb #b7f0e450
+# %% ../../nbs/report/fairness.ipynb #0d6020a3
 _LIMITS = [
     "Each attribute is tested at 5% on its own, so among many, one may be flagged by chance.",
     "That no dependence was shown does not show that there is none. Give `margin` to ask that.",
@@ -63,7 +63,7 @@ def fairness_outline(
     ]
     more = "To learn whether the model can see the attribute, and to correct it, audit the model or its features."
     return [
-        Section(fairness_headline(findings, cohort.synthetic), [answers, basis, ACCESS["scores"]]),
+        Section(fairness_headline(findings), [answers, basis, ACCESS["scores"]], banner=SYNTHETIC * cohort.synthetic),
         Section("Does the model lean on any of them?", [leans, f"{SCORES_ALONE} {more}"]),
         subgroup_section(subgroups.table, subgroups.whose),
         Section("Each attribute", [subgroup_plot(subgroups.table, name, n) for n, name in enumerate(findings, 1)]),

@@ -30,7 +30,7 @@ from medmicn_short.report.page import (
     check_notes,
 )
 
-# %% ../../nbs/report/labelling.ipynb #def62af4
+# %% ../../nbs/report/labelling.ipynb #5a193673
 def labelling_answer_section(concepts: pd.DataFrame, scored: ConceptScores, cohort: Cohort) -> Section:
     """The report's opening."""
     kept = concepts[concepts.kept]
@@ -58,7 +58,7 @@ def labelling_answer_section(concepts: pd.DataFrame, scored: ConceptScores, coho
     if not concepts.kept.all():
         blocks.append(concepts.loc[~concepts.kept, ["concept", "reason"]].set_axis(["Left out", "Why"], axis=1))
     headline = f"{len(kept)} of {len(concepts)} concepts were kept, with automatic labels for {len(cohort):,} images"
-    return Section(f"{SYNTHETIC} {headline}" if cohort.synthetic else headline, blocks)
+    return Section(headline, blocks, banner=SYNTHETIC * cohort.synthetic)
 
 # %% ../../nbs/report/labelling.ipynb #07ee5a89
 def control_plot(concepts: pd.DataFrame, control: str) -> Plot:

@@ -239,7 +239,7 @@ def _remedy(check: ModelCheck) -> list[str]:
         return [f"Can it be corrected? {correction_answer(check.comparison, check.targets.attribute.name)}"]
     return [f"Can it be corrected? Not here: {check.uncorrectable}."] * (check.test.verdict == "shortcut")
 
-# %% ../../nbs/report/own_model.ipynb #4bee722f
+# %% ../../nbs/report/own_model.ipynb #cbab8458
 def own_answer(
     check: ModelCheck, subject: AuditMetadata, margin: float | None, why: str, cautions: Sequence[str]
 ) -> Section:
@@ -264,7 +264,7 @@ def own_answer(
         *cautions,
         OWN_ACCESS[subject.access],
     ]
-    return Section(f"{SYNTHETIC} {headline}" if subject.synthetic else headline, answers)
+    return Section(headline, answers, banner=SYNTHETIC * subject.synthetic)
 
 # %% ../../nbs/report/own_model.ipynb #e1aa220c
 def own_evidence(check: ModelCheck, subject: AuditMetadata) -> list[Section]:
