@@ -25,7 +25,7 @@ from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies, li
 from .tables import name_columns
 from .values import order_classes
 
-# %% ../../nbs/data/cohort.ipynb #23ffe00f
+# %% ../../nbs/data/cohort.ipynb #17847989
 @dataclass(frozen=True, eq=False, repr=False)
 class _CohortData:
     table: pd.DataFrame
@@ -44,6 +44,7 @@ class _CohortData:
     dealt_split: bool = False  # whether we drew the split, so that an audit may rotate it
     scaling: PixelScaling = DEFAULT_SCALING  # how the images' stored values become brightness
     header_patients: bool = False  # whether `patient` numbers the identifiers in the DICOM headers
+    sources: tuple[str, ...] = ()  # any of a public data set's name, "skincon" and "test_table"
 
     def __len__(self) -> int:
         return len(self.table)

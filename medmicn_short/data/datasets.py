@@ -162,7 +162,7 @@ def load_chest_xray(root: Path, task: str | None = None, seed: int = 0) -> Cohor
     paths, roles = cells.image.map(lambda name: str(root / name)), Roles("image", "label", "patient", "split")
     return build_cohort("chest_xray", cells, paths, roles, seed=seed, notes=[] if usable.all() else [note])
 
-# %% ../../nbs/data/datasets.ipynb #7ff60e4c
+# %% ../../nbs/data/datasets.ipynb #b7f1d829
 _FLAG = "Do not consider this image"
 
 
@@ -189,7 +189,7 @@ def _skin_cohort(name: str, root: Path, cells: pd.DataFrame, task: str, seed: in
     cells = cells.loc[paths.index]
     positive = None if {"benign", "malignant"} & set(cells[task]) else rarer_class(cells[task])
     cohort = replace(build_cohort(name, cells, paths, roles, seed=seed, notes=notes, positive=positive), upright=False)
-    return cohort if skincon is None else with_concept_labels(cohort, skincon)
+    return cohort if skincon is None else replace(with_concept_labels(cohort, skincon), sources=("skincon",))
 
 # %% ../../nbs/data/datasets.ipynb #e1589e7e
 def load_ddi(root: Path, task: str | None = None, seed: int = 0) -> Cohort:
@@ -257,7 +257,7 @@ DATA_SETS = {
     "wbcatt": DataSet(load_wbcatt),
 }
 
-# %% ../../nbs/data/datasets.ipynb #29461d5f
+# %% ../../nbs/data/datasets.ipynb #397932b0
 def _data_folder(name: str, root: str | Path | None) -> Path:
     folder = folder_setting(f"{name}_dir", root)
     if folder is None or not folder.is_dir():
@@ -293,4 +293,5 @@ def load_cohort(
         options["root"] = _data_folder(name, root)
     elif root is not None:
         raise InputError("The phantom is generated and has no folder. Name the data set that the folder holds.")
-    return DATA_SETS[name].load(task=task, seed=seed, **options)
+    cohort = DATA_SETS[name].load(task=task, seed=seed, **options)
+    return replace(cohort, sources=(name, *cohort.sources))

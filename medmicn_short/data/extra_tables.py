@@ -70,7 +70,7 @@ def _origin(source: str | Path | pd.DataFrame, cohort: Cohort) -> tuple[bool, li
         problem = f"should say who made the labels, but cannot be read ({error})"
         raise InputError(f"{path} {problem}. Mend or move it.") from None
 
-# %% ../../nbs/data/extra_tables.ipynb #f0c73164
+# %% ../../nbs/data/extra_tables.ipynb #a1f8c1f5
 def with_concept_labels(cohort: Cohort, source: str | Path | pd.DataFrame) -> Cohort:
     """A copy of `cohort` whose concepts are those of a second table.
 
@@ -102,6 +102,7 @@ def with_concept_labels(cohort: Cohort, source: str | Path | pd.DataFrame) -> Co
     automatic, origin = _origin(source, cohort)
     notes = (*cohort.notes, *origin, *(f"{count:,} {what}." for what, count in counts.items() if count))
     table = add_columns(cohort.table.drop(columns=list(cohort.concepts)), [columns])
+    cohort = replace(cohort, sources=tuple(name for name in cohort.sources if name != "skincon"))
     return replace(cohort, table=table, concepts=tuple(columns), notes=notes, automatic_concepts=automatic)
 
 
@@ -139,7 +140,7 @@ def _test_cohort(
     written = dict(zip(paths, cells[roles.image], strict=True))
     return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks, header_patients=False)
 
-# %% ../../nbs/data/extra_tables.ipynb #82cdc8d6
+# %% ../../nbs/data/extra_tables.ipynb #afcb8481
 def with_test_table(
     cohort: Cohort,
     table: str | Path,
@@ -179,5 +180,5 @@ def with_test_table(
     notes.append(f"The test split is the test table. The {moved:,} images that were held out before were trained on.")
     written = {**cohort.written, **test.written}
     whole = replace(test, table=joined, notes=tuple(notes), written=written, scaling=scaling, dealt_split=False)
-    copies = leaked_copies(joined.image, joined.split)
+    whole, copies = replace(whole, sources=(*cohort.sources, "test_table")), leaked_copies(joined.image, joined.split)
     return whole.keep(~copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split.")
