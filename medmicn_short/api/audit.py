@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['audit_cohort', 'shortcut_test', 'audit_scores']
 
-# %% ../../nbs/api/audit.ipynb #ad0841a1
+# %% ../../nbs/api/audit.ipynb #71af044e
 import time
 from dataclasses import replace
 from typing import Any
@@ -26,6 +26,7 @@ from ..data.scores import array_cohort, as_features, as_scores, get_name, named_
 from ..data.tables import same_index
 from ..models.adapters import ModelAdapter
 from ..models.backbones import describe_backbone
+from ..report.commands import name_objects, record_call
 from ..report.outline import describe_models, reading_section
 from ..report.page import AUTOMATIC, check_notes, provenance
 
@@ -67,7 +68,7 @@ def _audit_backbone(study: Study) -> Findings:
     notes = *check_notes(cohort), *([AUTOMATIC] if head and cohort.automatic_concepts else [])
     return run_pipeline(study, design, replace(subject, notes=notes), trunk=spec)
 
-# %% ../../nbs/api/audit.ipynb #e50a9904
+# %% ../../nbs/api/audit.ipynb #2b027582
 @with_options(AuditConfig)
 def audit_cohort(
     cohort: Cohort, attribute: str = DEFAULT_AUDIT.attribute, *, own: ModelAdapter | None = None, **options: Any
@@ -95,6 +96,7 @@ def audit_cohort(
     settings |= {"own": own.title, "backbone": None} if own else {"own": None}
     record = provenance(settings, study.cohort.fingerprint(), study.device, started)
     record["device"] = "; ".join(findings.devices) or record["device"]
+    record_call(record, "ms.audit_cohort", {"attribute": attribute, **options}, ["cohort", *name_objects(own=own)])
     return wrap_findings(study, findings, record, check)
 
 # %% ../../nbs/api/audit.ipynb #8931830c
@@ -106,7 +108,7 @@ def _rows(values: np.ndarray, study: Study) -> np.ndarray:
     """Those rows of the user's array that the study kept. If that is all of them, nothing is copied."""
     return values if len(values) == len(study.cohort) else values[study.cohort.table.image.astype(int)]
 
-# %% ../../nbs/api/audit.ipynb #8d194fac
+# %% ../../nbs/api/audit.ipynb #d76d3a1e
 @with_options(AuditConfig, LabelReading, only=[*_READING, *_SWEEP, "device"])
 def shortcut_test(
     features: Any,
@@ -158,9 +160,13 @@ def shortcut_test(
     findings = run_pipeline(study, design, subject, torch.tensor(x), check=check.result if check else None)
     settings = {key: getattr(config, key) for key in [*_SWEEP, "seed"]}
     record = provenance(settings, digest(x, study.cohort.table.to_csv()), study.device, started)
+    objects = ["features", "label", "attribute", *name_objects(patient=patient, split=split, scores=scores)]
+    record_call(
+        record, "ms.shortcut_test", {"attribute_name": attribute_name, "seed": seed or None, **options}, objects
+    )
     return wrap_findings(study, findings, record, check)
 
-# %% ../../nbs/api/audit.ipynb #eac0ab44
+# %% ../../nbs/api/audit.ipynb #dbaf792d
 @with_options(AuditConfig, LabelReading, only=["margin", "threshold", *_READING])
 def audit_scores(
     scores: Any,
@@ -216,4 +222,6 @@ def audit_scores(
     )
     settings = {"threshold": config.threshold, "seed": seed, **vars(study.questions)}
     record = provenance(settings, digest(given, x, study.cohort.table.to_csv()), study.device, started)
+    objects = ["scores", "label", "attribute", *name_objects(patient=patient, features=features, adjust_for=adjust_for)]
+    record_call(record, "ms.audit_scores", {"attribute_name": attribute_name, "seed": seed or None, **options}, objects)
     return replace(check, provenance=record)

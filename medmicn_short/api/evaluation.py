@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate_classifier']
 
-# %% ../../nbs/api/evaluation.ipynb #cf9a6368
+# %% ../../nbs/api/evaluation.ipynb #87475e4d
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,6 +20,7 @@ from ..data.cohort import Cohort
 from ..explain.assessment import Assessment
 from ..explain.evaluation import measure_network
 from ..report.classifier import rules_section
+from ..report.commands import record_call
 from ..report.evaluation import classifier_outline, classifier_summary, example_cards
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.page import Report, Section, provenance, provenance_section
@@ -59,7 +60,7 @@ class Evaluation(Report):
         outline = classifier_outline(design, model.origin, cohort, self.assessment, rules, cards, self.subgroups)
         return [*outline, provenance_section(self.provenance)]
 
-# %% ../../nbs/api/evaluation.ipynb #f7066149
+# %% ../../nbs/api/evaluation.ipynb #3d0b6bc8
 def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     """Measure a classifier, and its explanations, on the test split of a cohort.
 
@@ -84,4 +85,5 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     spec = network.backbone.spec
     settings = {"dataset": cohort.name, "backbone": spec.name, "image_size": spec.image_size} | model.origin.plan
     record = provenance(settings, cohort.fingerprint(), network.device, started)
+    record_call(record, "ms.evaluate_classifier", {}, ["model", "cohort"])
     return Evaluation(model, cohort, assessment, predictions, record, groups if cohort.attributes else None)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ATTRIBUTES', 'Fairness', 'assess_fairness', 'FairnessConfig', 'fairness_report']
 
-# %% ../../nbs/api/fairness.ipynb #6a492977
+# %% ../../nbs/api/fairness.ipynb #04ccab8c
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,6 +28,7 @@ from ..data.scores import scored_cohort
 from ..data.tables import array_cells, same_index
 from ..metrics.cohort_subgroups import make_fairness_options
 from ..metrics.subgroups import FairnessOptions
+from ..report.commands import name_objects, record_call
 from ..report.fairness import fairness_outline, score_notes
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.own_model import lean_summary
@@ -103,7 +104,7 @@ class FairnessConfig(ConfounderConfig):
 
 _DEFAULT = FairnessConfig()
 
-# %% ../../nbs/api/fairness.ipynb #993f04c7
+# %% ../../nbs/api/fairness.ipynb #c9727eec
 @with_options(FairnessConfig, LabelReading)
 def fairness_report(
     scores: Any, label: Any, attributes: Any, patient: Any = None, threshold: float = _DEFAULT.threshold, **options: Any
@@ -140,4 +141,7 @@ def fairness_report(
     roles = Roles("the row", "label", None if patient is None else "patient", None, list(table))
     scored = scored_cohort("scores", cells, "the scores", roles, **vars(LabelReading.from_keywords(options)))
     questions = make_fairness_options(list(table), **vars(ConfounderConfig.from_keywords(options)))
-    return assess_fairness(*scored, threshold, questions)
+    report = assess_fairness(*scored, threshold, questions)
+    objects = ["scores", "label", "attributes", *name_objects(patient=patient)]
+    record_call(report.provenance, "ms.fairness_report", {"threshold": threshold, **options}, objects)
+    return report

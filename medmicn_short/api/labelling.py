@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labelling', 'LabellingConfig', 'label_concepts']
 
-# %% ../../nbs/api/labelling.ipynb #a76f1600
+# %% ../../nbs/api/labelling.ipynb #860d8ecd
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,6 +28,7 @@ from ..data.cohort import Cohort
 from ..data.extra_tables import mark_automatic
 from ..data.rows import add_columns
 from ..models.backbones import Backbone, describe_backbone
+from ..report.commands import name_objects, record_call
 from ..report.labelling import labelling_answer_section, trust_sections
 from ..report.page import FORMAT_VERSION, Report, Section, provenance, provenance_section
 
@@ -103,7 +104,7 @@ class LabellingConfig(BackboneConfig):
     )
     keep_flagged: bool = option(False, "labelling", "Whether to keep concepts that are no better than their control.")
 
-# %% ../../nbs/api/labelling.ipynb #7e409ed9
+# %% ../../nbs/api/labelling.ipynb #cca0c113
 @with_options(LabellingConfig)
 def label_concepts(
     cohort: Cohort,
@@ -151,4 +152,8 @@ def label_concepts(
     spec = scored.detector.encoder.spec
     settings = {"dataset": cohort.name, "encoder": spec.name, "image_size": spec.image_size, "seed": seed}
     concepts = judge_concepts(scored, cohort, config.keep_flagged)
-    return Labelling(cohort, scored, concepts, provenance(settings, cohort.fingerprint(), where, started))
+    record = provenance(settings, cohort.fingerprint(), where, started)
+    record_call(
+        record, "ms.label_concepts", options, ["cohort", *name_objects(concept_set=concept_set, examples=examples)]
+    )
+    return Labelling(cohort, scored, concepts, record)

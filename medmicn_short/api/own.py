@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'open_model', 'audit_model', 'predict_corrected']
 
-# %% ../../nbs/api/own.ipynb #48bae04c
+# %% ../../nbs/api/own.ipynb #e36e9696
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,7 @@ from ..models.adapters import ACTIVATIONS, ModelAdapter
 from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
 from ..models.external import Preparation, function_model, hugging_face_model, is_hugging_face, onnx_model
+from ..report.commands import name_objects, record_call
 
 # %% ../../nbs/api/own.ipynb #1a4bd754
 Model: TypeAlias = nn.Module | Classifier | str | Path | Callable[[Any], Any]
@@ -131,7 +132,7 @@ def open_model(
         own.output_names = tuple(map(str, resolve_names(config.output_names)))
     return own
 
-# %% ../../nbs/api/own.ipynb #9da7b69e
+# %% ../../nbs/api/own.ipynb #48cde065
 @with_options(OwnModelConfig, AuditConfig)
 def audit_model(
     model: Model,
@@ -170,7 +171,10 @@ def audit_model(
     how = {name: options.pop(name) for name in OwnModelConfig.model_fields if name in options}
     how |= {"weights": weights, "preprocess": preprocess, "image_size": image_size}
     own = open_model(model, classes=cohort.classes, scaling=cohort.scaling, images=cohort.table.image.tolist(), **how)
-    return audit_cohort(cohort, attribute, own=own, **options)
+    audit = audit_cohort(cohort, attribute, own=own, **options)
+    given = {"attribute": attribute, **how, "weights": None, **options}
+    record_call(audit.provenance, "ms.audit_model", given, ["model", "cohort", *name_objects(weights=weights)])
+    return audit
 
 # %% ../../nbs/api/own.ipynb #1c601cda
 def predict_corrected(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AnyReport', 'DataConfig', 'out_dir_option', 'Parameters', 'dataset_name', 'cohort_for']
 
-# %% ../../nbs/api/parameters.ipynb #9cedcdc4
+# %% ../../nbs/api/parameters.ipynb #b1330dca
 import inspect
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Self, TypeVar
 
 from IPython.display import clear_output
 from pydantic import ValidationError, field_validator
+from pydantic.alias_generators import to_snake
 
 from ..core.errors import InputError, validate_choice
 from ..core.options import Config, LabelReading, NameList, RunConfig, option
@@ -24,6 +25,7 @@ from ..data.datasets import DATA_SETS, load_cohort
 from ..data.extra_tables import with_concept_labels, with_only_concepts
 from ..data.row_filter import filter_rows
 from ..data.tables import read_cells
+from ..report.commands import record_call
 from ..report.page import Report
 
 # %% ../../nbs/api/parameters.ipynb #89dcdb8b
@@ -82,7 +84,7 @@ def _given(namespace: Mapping[str, Any], fields: Collection[str]) -> dict[str, A
             raise InputError(f"Unknown parameter '{name}'. Write it as '{validate_choice('parameter', name, fields)}'.")
     return {name: value for name, value in given.items() if value not in (None, "")}
 
-# %% ../../nbs/api/parameters.ipynb #0cb996ee
+# %% ../../nbs/api/parameters.ipynb #53c3cdcf
 AnyReport = TypeVar("AnyReport", bound=Report)
 
 
@@ -126,6 +128,8 @@ class Parameters(DataConfig, LabelReading, RunConfig):
     def deliver(self, report: AnyReport, started: float) -> AnyReport:
         """Complete a report's provenance, save it, and clear the progress bars so that it opens with its answer."""
         report.provenance["parameters"] |= self.model_dump(exclude_none=True)
+        given = self.model_dump(exclude_defaults=True) | {"out_dir": self.out_dir}
+        record_call(report.provenance, to_snake(type(self).__name__), given)
         report.provenance["seconds"] = round(time.perf_counter() - started, 1)
         report.save(self.out_dir)
         clear_output()

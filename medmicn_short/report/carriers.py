@@ -17,9 +17,9 @@ from matplotlib.figure import Figure
 
 from ..audit.carriers import Carriers
 from ..explain.saliency import AttributeSaliency
-from .audit import p_text
 from .card import show_image
 from .page import BLUE, GREY, ORANGE, Plot, Section
+from .sureness import p_text
 from ..training.batched import BYPASS
 
 # %% ../../nbs/report/carriers.ipynb #9693e676

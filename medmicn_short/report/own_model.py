@@ -21,9 +21,10 @@ from ..audit.model_test import LEAN_COLUMNS, NO_SKILL, REVERSED, ModelTest
 from ..audit.verdict import AuditMetadata
 from ..data.attribute import Attribute, banded
 from ..metrics.intervals import mean_interval
-from .audit import cases_summary, class_results, format_span, p_text, unfair_answer
+from .audit import cases_summary, class_results, format_span, unfair_answer
 from .card import show_image
 from .page import BLUE, FORMAT_VERSION, ORANGE, SYNTHETIC, Block, Plot, Section, draw_intervals
+from .sureness import p_text
 
 # %% ../../nbs/report/own_model.ipynb #a21ef1ac
 def _change(log_odds: float) -> str:

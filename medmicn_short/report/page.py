@@ -105,12 +105,13 @@ def draw_intervals(ax: Axes, places: ArrayLike, rows: ArrayLike, horizontal: boo
     (ax.hlines if horizontal else ax.vlines)(at, low, high, color=style.setdefault("color", BLUE))
     sns.scatterplot(x=x, y=y, linewidth=0, legend=False, ax=ax, **style)
 
-# %% ../../nbs/report/page.ipynb #c5d81162
+# %% ../../nbs/report/page.ipynb #fb5f754c
 @dataclass(frozen=True)
 class Command:
     """A command or a line of code, for the reader to copy."""
 
     text: str
+    public: str = ""  # what a shareable page shows instead, if `text` names files
 
 
 Tone: TypeAlias = Literal["alarm", "clear", "unsure", "plain"]
@@ -221,7 +222,7 @@ class Section:
                 if isinstance(plot, Plot):
                     plot._ipython_display_()
 
-# %% ../../nbs/report/page.ipynb #81b76988
+# %% ../../nbs/report/page.ipynb #db3a631f
 def shareable_section(section: Section, redactor: Redactor | None = None) -> Section:
     """`section` without what is private, and without the names that `redactor` blanks."""
     redact = redactor or Redactor()
@@ -233,7 +234,7 @@ def shareable_section(section: Section, redactor: Redactor | None = None) -> Sec
         if isinstance(block, Answers):
             return replace(block, questions={redact.text(ask): public(said) for ask, said in block.questions.items()})
         if isinstance(block, Command):
-            return Command(redact.text(block.text))
+            return Command(redact.text(block.public or block.text))
         if isinstance(block, Plot):
             caption, alt = redact.text(block.caption), redact.text(block.alt)
             return block if (caption, alt) == (block.caption, block.alt) else replace(block, caption=caption, alt=alt)
@@ -401,7 +402,7 @@ def check_notes(cohort: Cohort) -> list[str]:
     ]
     return [CHECKED, *cohort.notes, *[f"Too few patients to judge: {format_list(small)}."] * bool(small)]
 
-# %% ../../nbs/report/page.ipynb #a366a749
+# %% ../../nbs/report/page.ipynb #6b05fe77
 def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.device, started: float) -> dict[str, Any]:
     """The record of a run that began at `time.perf_counter() == started`."""
     packages = ["medmicn_short", "torch", "timm", "numpy", "pandas"]
@@ -423,6 +424,6 @@ def provenance_section(record: Mapping[str, Any]) -> Section:
 
     places = {key: value for key, value in record.get("parameters", {}).items() if key in PLACES and value}
     public = {**record, "parameters": {k: v for k, v in record.get("parameters", {}).items() if k not in PLACES}}
-    rows = [(key.replace("_", " "), line(value)) for key, value in public.items()]
+    rows = [(key.replace("_", " "), line(value)) for key, value in public.items() if key != "call"]
     rows += [("files and addresses", Private(line(places)))] * bool(places)
     return Section("Provenance", [pd.DataFrame(rows, columns=["", "Value"], dtype=object)], folded=True)

@@ -20,8 +20,8 @@ from ..core.errors import format_list, normalise_name
 from ..metrics.error_tests import MIN_PATIENTS
 from ..metrics.intervals import percent_decimals
 from ..metrics.subgroups import CROSS, MEASURES
-from .audit import p_text
 from .page import BLUE, GREY, Block, Plot, Section, draw_intervals
+from .sureness import p_text
 
 # %% ../../nbs/report/subgroups.ipynb #8bb5ae0b
 _TITLES = ("Sensitivity, %", "Specificity, %", "PPV, %", "AUC, %", "Observed − predicted, points")

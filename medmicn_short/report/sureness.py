@@ -26,7 +26,12 @@ def evidence_grade(p: float) -> str:
     return next((grade for limit, grade in _GRADES.items() if p < limit), "none")
 
 # %% ../../nbs/report/sureness.ipynb #ccd679a2
-_OPENINGS = {"very strong": "Very sure", "strong": "Fairly sure", "moderate": "Moderately sure", "weak": "Not very sure"}
+_OPENINGS = {
+    "very strong": "Very sure",
+    "strong": "Fairly sure",
+    "moderate": "Moderately sure",
+    "weak": "Not very sure",
+}
 
 
 def how_sure(p: float) -> str:
