@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_table', 'Cohort', 'cohort_from_cells', 'build_cohort', 'class_titles']
 
-# %% ../../nbs/data/cohort.ipynb #863c652e
+# %% ../../nbs/data/cohort.ipynb #019d27a1
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,12 +20,12 @@ from ..core.files import digest, file_digest
 from .locate import folder_table, locate_images, locate_masks, with_headers
 from .pixels import DEFAULT_SCALING, PixelScaling, Window, choose_scaling
 from .row_filter import filter_columns, filter_rows
-from .rows import Roles, parse_rows, read_rows
+from .rows import Roles, other_columns, parse_rows, read_rows
 from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies, link_by_copies
 from .tables import name_columns
 from .values import order_classes
 
-# %% ../../nbs/data/cohort.ipynb #17847989
+# %% ../../nbs/data/cohort.ipynb #ed8f08bc
 @dataclass(frozen=True, eq=False, repr=False)
 class _CohortData:
     table: pd.DataFrame
@@ -45,6 +45,8 @@ class _CohortData:
     scaling: PixelScaling = DEFAULT_SCALING  # how the images' stored values become brightness
     header_patients: bool = False  # whether `patient` numbers the identifiers in the DICOM headers
     sources: tuple[str, ...] = ()  # any of a public data set's name, "skincon" and "test_table"
+    other_columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # the text of those with no role, by path
+    dropped_copies: pd.DataFrame = field(default_factory=pd.DataFrame)  # rows of `table` that copied held-out images
 
     def __len__(self) -> int:
         return len(self.table)
@@ -54,7 +56,7 @@ class _CohortData:
         size = f"{len(self):,} {'synthetic ' * self.synthetic}images of {self.table.patient.nunique():,} patients"
         return "\n".join([f"Cohort {self.name}, task {self.task}: {size}", counts.to_string(), *self.notes])
 
-# %% ../../nbs/data/cohort.ipynb #8cc4e02b
+# %% ../../nbs/data/cohort.ipynb #dd8903bc
 def _table_cohort(
     table: str | Path | pd.DataFrame, roles: Roles, root: str | Path | None, header: Sequence[str], **options: Any
 ) -> "Cohort":
@@ -75,7 +77,8 @@ def _table_cohort(
             cells, paths, found = cells[passed], paths[passed], found + filtered
         roles = roles.completed(cells)
         cohort = build_cohort(name, cells, paths, roles, notes=notes + read + found, **options)
-        cohort = replace(cohort, header_patients=normalise_name(roles.patient) in in_header)
+        others = other_columns(cells, paths, roles)
+        cohort = replace(cohort, header_patients=normalise_name(roles.patient) in in_header, other_columns=others)
         if not roles.mask:
             return cohort
         kept = paths.isin(cohort.table.image)
@@ -139,7 +142,7 @@ def from_table(
         table, roles, root, header, where=where, seed=seed, window=window, bit_depth=bit_depth, **labels
     )
 
-# %% ../../nbs/data/cohort.ipynb #c89d65be
+# %% ../../nbs/data/cohort.ipynb #bfcd5b96
 @dataclass(frozen=True, eq=False, repr=False)
 class Cohort(_CohortData):
     """Labelled images, with their patients and their split. Make one with `Cohort.from_table` or `load_cohort`.
@@ -164,6 +167,11 @@ class Cohort(_CohortData):
         if rows.all():
             return self
         return replace(self, table=self.table[rows].reset_index(drop=True), notes=(*self.notes, note))
+
+    def drop_copies(self, rows: pd.Series, note: str) -> "Cohort":
+        """`keep` all but the `rows` that copy held-out images. They are remembered, so that a scan can show them."""
+        dropped = pd.concat([self.dropped_copies, self.table[rows]], ignore_index=True)
+        return replace(self.keep(~rows, note), dropped_copies=dropped) if rows.any() else self
 
     def check_trainable(self) -> None:
         """Refuse a cohort that is only a test set."""
@@ -226,7 +234,7 @@ def cohort_from_cells(
         dealt_split=not roles.split,
     )
 
-# %% ../../nbs/data/cohort.ipynb #3223d8e9
+# %% ../../nbs/data/cohort.ipynb #cb1f26ba
 def _keep_copies_together(cohort: Cohort, seed: int) -> Cohort:
     table, linked = cohort.table, link_by_copies(cohort.table.image, cohort.table.patient)
     if not (sharing := table.patient[linked.isin(linked[linked != table.patient])].nunique()):
@@ -245,7 +253,7 @@ def _without_leaks(cohort: Cohort, seed: int) -> Cohort:
         return _keep_copies_together(cohort, seed)
     copies = leaked_copies(cohort.table.image, cohort.table.split)
     note = f"{copies.sum():,} copies of validation or test images were left out of an earlier split."
-    return cohort.keep(~copies, note)
+    return cohort.drop_copies(copies, note)
 
 # %% ../../nbs/data/cohort.ipynb #4c872fc5
 def build_cohort(

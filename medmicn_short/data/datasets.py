@@ -128,7 +128,7 @@ def _listed(root: Path, label: str) -> pd.DataFrame:
     rows = [(name, label, patients.get(name_key(name), ""), split) for name, split in lines if name]
     return pd.DataFrame(rows, columns=["image", "label", "patient", "split"], dtype=object)
 
-# %% ../../nbs/data/datasets.ipynb #9f614a5b
+# %% ../../nbs/data/datasets.ipynb #71e12627
 _COPIES_OF_TEST_SLICES = ["71%0", "71%1"]
 
 
@@ -140,7 +140,7 @@ def load_covid_ct(root: Path, task: str | None = None, seed: int = 0) -> Cohort:
     roles = Roles("image", "label", "patient", "split")
     cohort = build_cohort("covid_ct", cells.loc[paths.index], paths, roles, seed=seed, positive="COVID", notes=notes)
     copies = cohort.names().map(name_key).isin(_COPIES_OF_TEST_SLICES)
-    return cohort.keep(~copies, f"{copies.sum()} training slices that are copies of test slices were left out.")
+    return cohort.drop_copies(copies, f"{copies.sum()} training slices that are copies of test slices were left out.")
 
 # %% ../../nbs/data/datasets.ipynb #de54061e
 def _patient(key: str) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD_FORMAT', 'match_images', 'mark_automatic', 'with_concept_labels', 'with_only_concepts', 'with_test_table']
 
-# %% ../../nbs/data/extra_tables.ipynb #03f8f6ee
+# %% ../../nbs/data/extra_tables.ipynb #570a9ebb
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,7 +20,15 @@ from .cells import bad_cells, one_spelling
 from .cohort import Cohort
 from .locate import locate_images, locate_masks, name_key
 from .pixels import choose_scaling
-from .rows import Roles, add_columns, concept_columns, parse_rows, patient_key, read_rows
+from medmicn_short.data.rows import (
+    Roles,
+    add_columns,
+    concept_columns,
+    other_columns,
+    parse_rows,
+    patient_key,
+    read_rows,
+)
 from .splits import leaked_copies
 from .tables import read_table
 
@@ -112,7 +120,7 @@ def with_only_concepts(cohort: Cohort, names: Sequence[str]) -> Cohort:
     dropped = [name for name in cohort.concepts if name not in kept]
     return replace(cohort, table=cohort.table.drop(columns=dropped), concepts=kept)
 
-# %% ../../nbs/data/extra_tables.ipynb #017f27cf
+# %% ../../nbs/data/extra_tables.ipynb #2adf6820
 def _spelt_as(values: pd.Series, known: Sequence[str]) -> pd.Series:
     names = pd.Series([*known, *values.dropna().unique()], dtype=object)
     ours = names.groupby(one_spelling(names, synonyms=True)).transform("first")
@@ -138,9 +146,11 @@ def _test_cohort(
     masks, unmasked = locate_masks(cohort.task, cells[roles.mask], paths, root) if roles.mask else (None, [])
     notes = [type(note)(f"The test table: {note}") for note in notes + found + parsed + unmasked]  # Private stays so
     written = dict(zip(paths, cells[roles.image], strict=True))
+    others = pd.concat([cohort.other_columns, other_columns(cells, paths, roles)]).fillna("")
+    cohort = replace(cohort, other_columns=others[~others.index.duplicated(keep="last")])
     return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks, header_patients=False)
 
-# %% ../../nbs/data/extra_tables.ipynb #afcb8481
+# %% ../../nbs/data/extra_tables.ipynb #a5866035
 def with_test_table(
     cohort: Cohort,
     table: str | Path,
@@ -181,4 +191,4 @@ def with_test_table(
     written = {**cohort.written, **test.written}
     whole = replace(test, table=joined, notes=tuple(notes), written=written, scaling=scaling, dealt_split=False)
     whole, copies = replace(whole, sources=(*cohort.sources, "test_table")), leaked_copies(joined.image, joined.split)
-    return whole.keep(~copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split.")
+    return whole.drop_copies(copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split.")

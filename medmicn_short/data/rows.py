@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['patient_column', 'likely_identifiers', 'patient_key', 'parse_patients', 'Roles', 'read_rows', 'find_patients',
-           'add_columns', 'concept_columns', 'parse_rows']
+           'add_columns', 'other_columns', 'concept_columns', 'parse_rows']
 
 # %% ../../nbs/data/rows.ipynb #335e982b
 import re
@@ -210,13 +210,18 @@ def _merge_repeats(
     merged[concepts] = rows[concepts].transform("max")
     return merged[~repeats], notes
 
-# %% ../../nbs/data/rows.ipynb #a5553e86
+# %% ../../nbs/data/rows.ipynb #2df13475
 def add_columns(table: pd.DataFrame, columns: Sequence[pd.Series | pd.DataFrame]) -> pd.DataFrame:
     """`table` with more columns, none of which may take a name that it has."""
     wide = pd.concat([table, *columns], axis=1)
     if len(twice := wide.columns[wide.columns.duplicated()]):
         raise InputError(f"The name {format_list(twice)} has two roles. Rename the column, or use it once.")
     return wide
+
+
+def other_columns(cells: pd.DataFrame, paths: pd.Series, roles: Roles) -> pd.DataFrame:
+    """The `cells` that have no role, with a row for each of the distinct `paths`. They may hold shortcuts."""
+    return cells.loc[~paths.duplicated(), ~cells.columns.isin(roles.columns)].set_axis(paths.unique())
 
 
 def concept_columns(cells: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
