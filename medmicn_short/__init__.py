@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #e3d0d852
+# %% ../nbs/api/package.ipynb #a96bb90d
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -36,9 +36,10 @@ if TYPE_CHECKING:
     from medmicn_short.data.datasets import load_cohort as load_cohort
     from medmicn_short.data.extra_tables import with_concept_labels as with_concept_labels
     from medmicn_short.data.extra_tables import with_test_table as with_test_table
+    from medmicn_short.data.findings import with_findings as with_findings
     from medmicn_short.data.images import read_image as read_image
 
-# %% ../nbs/api/package.ipynb #a4c7b6dd
+# %% ../nbs/api/package.ipynb #9a0dfb07
 _HOMES = {
     "Audit": "api.results",
     "audit_model": "api.own",
@@ -58,6 +59,7 @@ _HOMES = {
     "load_concept_set": "concepts.sets",
     "generate_concepts": "concepts.generate",
     "draw_examples": "concepts.from_examples",
+    "with_findings": "data.findings",
     "with_test_table": "data.extra_tables",
     "with_concept_labels": "data.extra_tables",
     "InputError": "core.errors",

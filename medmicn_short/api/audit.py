@@ -5,16 +5,18 @@
 # %% auto #0
 __all__ = ['audit_cohort', 'shortcut_test', 'audit_scores']
 
-# %% ../../nbs/api/audit.ipynb #71af044e
+# %% ../../nbs/api/audit.ipynb #4778980e
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
+from .every_column import audit_every_column
 from .results import Audit, ScoreAudit, wrap_findings
-from ..audit.config import DEFAULT_AUDIT, AuditConfig
+from ..audit.config import DEFAULT_AUDIT, AuditConfig, means_all
 from ..audit.inputs import make_audit_metadata
 from ..audit.pipeline import Findings, Study, design_sweep, prepare_study, run_pipeline
 from ..audit.score_check import check_scores, run_model
@@ -68,7 +70,7 @@ def _audit_backbone(study: Study) -> Findings:
     notes = *check_notes(cohort), *([AUTOMATIC] if head and cohort.automatic_concepts else [])
     return run_pipeline(study, design, replace(subject, notes=notes), trunk=spec)
 
-# %% ../../nbs/api/audit.ipynb #2b027582
+# %% ../../nbs/api/audit.ipynb #5afd45a0
 @with_options(AuditConfig)
 def audit_cohort(
     cohort: Cohort, attribute: str = DEFAULT_AUDIT.attribute, *, own: ModelAdapter | None = None, **options: Any
@@ -80,7 +82,8 @@ def audit_cohort(
     cohort : Cohort
         The images, with their labels, patients and attributes.
     attribute : str, default "age"
-        One of `cohort.attributes`.
+        One of `cohort.attributes`, or "all" for every usable column of the table. The result is then that of the
+        column with the strongest evidence, corrected for their number; its `index` and `audits` hold the others.
     own : ModelAdapter, optional
         The user's model. `audit_model` supplies it.
 
@@ -89,8 +92,10 @@ def audit_cohort(
     Audit
         Its `summary["verdict"]` is shortcut, no_evidence, protective or inconclusive.
     """
-    started = time.perf_counter()
-    study = prepare_study(cohort, AuditConfig.from_keywords(options, attribute=attribute), own)
+    started, config = time.perf_counter(), AuditConfig.from_keywords(options, attribute=attribute)
+    if means_all(attribute) and attribute not in cohort.attributes:
+        return audit_every_column(cohort, config, partial(audit_cohort, own=own, **options))
+    study = prepare_study(cohort, config, own)
     findings, check = _audit_own(study, own) if own else (_audit_backbone(study), None)
     settings = {"dataset": cohort.name, "task": cohort.task, **vars(study.config)}
     settings |= {"own": own.title, "backbone": None} if own else {"own": None}

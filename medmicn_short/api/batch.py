@@ -27,7 +27,7 @@ from ..report.batch import Index
 def _folder_name(number: int, title: str, task: str | None, attribute: str) -> str:
     return re.sub(r"[^\w-]+", "_", f"{number:02}-{Path(title).stem}-{task or 'default'}-{attribute}")[:100]
 
-# %% ../../nbs/api/batch.ipynb #fcec7122
+# %% ../../nbs/api/batch.ipynb #bd648cc0
 def _audit(folder: Path, parameters: Mapping[str, Any], shareable: bool) -> dict[str, Any]:
     notebook = (private_folder(folder) if shareable else folder) / "out.ipynb"  # it holds the parameters
     notebook.parent.mkdir(parents=True, exist_ok=True)
@@ -59,6 +59,7 @@ def audit_many(
         shown = f"data {list(datasets).index(title) + 1}" if shareable and title not in DATA_SETS else title
         name = _folder_name(number, shown, task, attribute)
         result = _audit(root / name, {**parameters, **datasets[title], "task": task, "attribute": attribute}, shareable)
-        runs.append(result | {"dataset": shown, "task": task or "(default)", "attribute": attribute, "folder": name})
+        about = {"dataset": shown, "task": task or "(default)", "folder": name}
+        runs += [one | about for one in result.get("audits", [result | {"attribute": attribute}])]  # `all` gives many
         Index(adjust_verdicts(runs)).save(root, shareable)
     return Index(adjust_verdicts(runs))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['JOBS', 'ShortSweep', 'TrainMicn', 'LabelConcepts', 'FairnessReport']
 
-# %% ../../nbs/api/jobs.ipynb #45c3c3dd
+# %% ../../nbs/api/jobs.ipynb #8609c6a3
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ from .labelling import Labelling, LabellingConfig, label_concepts
 from .own import audit_model
 from .parameters import Parameters, cohort_for, out_dir_option
 from .results import Audit
-from ..audit.config import AuditConfig, OwnModelConfig
+from ..audit.config import AuditConfig, OwnModelConfig, means_all
 from ..audit.inputs import drop_unknown
 from ..concepts.from_examples import draw_examples
 from ..concepts.generate import generate_concepts
@@ -31,10 +31,11 @@ from ..core.options import NameList, RunConfig, option
 from ..core.results import safekeeping
 from ..data.cohort import Cohort, class_titles
 from ..data.extra_tables import with_test_table
+from ..data.findings import saved_findings, with_findings
 from ..data.scores import read_score_table
 from ..metrics.cohort_subgroups import make_fairness_options
 
-# %% ../../nbs/api/jobs.ipynb #3cce8498
+# %% ../../nbs/api/jobs.ipynb #4cd37262
 def _distinct(*names: str | None) -> list[str]:
     return list({normalise_name(name): name for name in names if name}.values())
 
@@ -59,7 +60,9 @@ class ShortSweep(OwnModelConfig, AuditConfig, Parameters):
         own = self.model_dump(include=set(OwnModelConfig.model_fields), exclude_none=True)
         if own and not self.checkpoint:
             raise InputError(f"`{min(own)}` describes your own model. Give its `checkpoint` too.")
-        wanted = _distinct(self.attribute, *self.adjust_for or [], self.stratify_by)
+        wanted = _distinct(
+            None if means_all(self.attribute) else self.attribute, *self.adjust_for or [], self.stratify_by
+        )
         started, cohort, options = time.perf_counter(), cohort_for(self, wanted), self.arguments_of(audit_cohort)
         if self.test_table:
             attributes = [validate_choice("attribute", name, cohort.attributes) for name in wanted]
@@ -134,7 +137,7 @@ class LabelConcepts(LabellingConfig, Parameters):
                 arguments["examples"] = draw_examples(cohort, self.n_examples, self.seed)
             return self.deliver(replace(label_concepts(cohort, **arguments), generated=generated), started)
 
-# %% ../../nbs/api/jobs.ipynb #f99b1b61
+# %% ../../nbs/api/jobs.ipynb #f11887ee
 class FairnessReport(FairnessConfig, Parameters):
     """The parameters of `fairness_report.ipynb`."""
 
@@ -160,7 +163,10 @@ class FairnessReport(FairnessConfig, Parameters):
             if not self.attributes:
                 raise InputError("Name the table's attribute columns as `attributes`, such as age,sex.")
             reading = self.model_dump(include={"image", "patient", "where", "positive", "uncertain", "blank"})
-            return read_score_table(self.table, self.score, self.task or "label", wanted, **reading)
+            found = saved_findings(self.scan_dir, wanted) if self.scan_dir else []
+            columns = [name for name in wanted if name not in found]
+            cohort, scores = read_score_table(self.table, self.score, self.task or "label", columns, **reading)
+            return with_findings(cohort, self.scan_dir, found) if self.scan_dir else cohort, scores
         cohort = cohort_for(self, wanted)
         names = cohort.attributes
         if self.attributes:

@@ -132,7 +132,7 @@ def open_model(
         own.output_names = tuple(map(str, resolve_names(config.output_names)))
     return own
 
-# %% ../../nbs/api/own.ipynb #48cde065
+# %% ../../nbs/api/own.ipynb #f1fea3ca
 @with_options(OwnModelConfig, AuditConfig)
 def audit_model(
     model: Model,
@@ -155,7 +155,7 @@ def audit_model(
     cohort : Cohort
         The patients to test it on. A table with no `split` is all taken as held out.
     attribute : str, default "age"
-        One of `cohort.attributes`.
+        One of `cohort.attributes`, or "all", as in `audit_cohort`.
     weights : path, optional
         With a name, the checkpoint: a file from `torch.save`, Lightning or safetensors, or an ONNX file.
     preprocess : function, optional

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AnyReport', 'DataConfig', 'out_dir_option', 'Parameters', 'dataset_name', 'cohort_for']
 
-# %% ../../nbs/api/parameters.ipynb #b1330dca
+# %% ../../nbs/api/parameters.ipynb #4c8d6a7b
 import inspect
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -23,12 +23,13 @@ from ..core.settings import folder_setting
 from ..data.cohort import Cohort
 from ..data.datasets import DATA_SETS, load_cohort
 from ..data.extra_tables import with_concept_labels, with_only_concepts
+from ..data.findings import saved_findings, with_findings
 from ..data.row_filter import filter_rows
 from ..data.tables import read_cells
 from ..report.commands import record_call
 from ..report.page import Report
 
-# %% ../../nbs/api/parameters.ipynb #89dcdb8b
+# %% ../../nbs/api/parameters.ipynb #034d585e
 class DataConfig(Config):
     """Which images a report runs on."""
 
@@ -48,6 +49,9 @@ class DataConfig(Config):
     concepts: NameList = option(None, "data", "Your table's concept columns, or some of a data set's concepts.")
     concept_labels: str | None = option(
         None, "data", "A table with `image` and a column per concept. It replaces the cohort's concepts."
+    )
+    scan_dir: str | None = option(
+        None, "data", "The results of a scan, whose findings can then be named as attributes."
     )
     image: str | None = option(None, "table", "Your table's column of image paths. The default is `image`.")
     patient: str | None = option(None, "table", "Its column of patients. The default is one with a usual name.")
@@ -146,7 +150,7 @@ def dataset_name(parameters: Parameters) -> str | None:
     configured = usual if usual and folder_setting(f"{usual}_dir", parameters.data_dir) else None
     return validate_choice("data set", parameters.dataset or configured or "phantom", DATA_SETS)
 
-# %% ../../nbs/api/parameters.ipynb #7e10b737
+# %% ../../nbs/api/parameters.ipynb #f31f69f5
 _FOR_TABLES = {"positive", "from_header", "window", "bit_depth"}
 _COLUMNS = {"image", "patient", "mask"}
 _FOR_DATA_SETS = {"official_split", "boxes", "patients", "association"}
@@ -181,7 +185,11 @@ def cohort_for(parameters: Parameters, attributes: Sequence[str] = ()) -> Cohort
     p, name = parameters, dataset_name(parameters)
     if type(p) is not Parameters:  # a report will be saved, and should not find out after training that it cannot be
         check_writable(p.out_dir, p.shareable)
-    cohort = _named_cohort(p, name, attributes) if name else _own_cohort(p, attributes)
+    found = saved_findings(p.scan_dir, attributes) if p.scan_dir else []
+    columns = [attribute for attribute in attributes if attribute not in found]
+    cohort = _named_cohort(p, name, columns) if name else _own_cohort(p, columns)
+    if p.scan_dir:  # if no finding is named, the flagged ones are meant
+        cohort = with_findings(cohort, p.scan_dir, found or None)
     if p.concept_labels:
         cohort = with_concept_labels(cohort, p.concept_labels)
     return with_only_concepts(cohort, p.concepts) if p.concepts and (name or p.concept_labels) else cohort

@@ -220,7 +220,7 @@ def _audit_tables(audit: Audit) -> Mapping[str, pd.DataFrame | None]:
         tables |= {"mitigation": audit.mitigation.comparison, "remedies": audit.mitigation.alternatives}
     return tables | (audit.check.tables if audit.check else {})
 
-# %% ../../nbs/api/results.ipynb #44423052
+# %% ../../nbs/api/results.ipynb #7ece1939
 def wrap_findings(study: Study, findings: Findings, record: dict[str, Any], check: ScoreAudit | None = None) -> Audit:
     """The `Audit` for what the pipeline found. `record` is its provenance."""
     cohort, evidence, notes = study.cohort, findings.evidence, findings.notes
@@ -232,4 +232,4 @@ def wrap_findings(study: Study, findings: Findings, record: dict[str, Any], chec
     mitigation = wrap_mitigation(findings.mitigation) if findings.mitigation else None
     predictions = prediction_table(cohort, *baseline_outputs(evidence))
     groups = audited_groups(cohort, evidence, study.questions)
-    return Audit(evidence, predictions, record, mitigation, naming, groups, cautions=notes)
+    return Audit(evidence, predictions, record, mitigation, naming, groups, cautions=[*notes, *study.cautions])

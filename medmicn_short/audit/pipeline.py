@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_FEATURES', 'Study', 'prepare_study', 'SweepDesign', 'design_sweep', 'Findings', 'run_pipeline']
 
-# %% ../../nbs/audit/pipeline.ipynb #97f89f8a
+# %% ../../nbs/audit/pipeline.ipynb #960ea045
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from .verdict import AuditMetadata, SweepAnalysis, analyse_sweep
 from ..core.errors import validate_choice
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
+from ..data.findings import proposed_caution
 from ..data.resample import subsample
 from ..metrics.cohort_subgroups import make_fairness_options, resolve_names
 from ..metrics.cross_fitting import split_folds
@@ -39,7 +40,7 @@ from ..training.batched import Concepts
 from ..training.features import extract_features
 from ..training.fine_tuning import FineTuneConfig
 
-# %% ../../nbs/audit/pipeline.ipynb #a833d752
+# %% ../../nbs/audit/pipeline.ipynb #cf34582d
 @dataclass(frozen=True, eq=False)
 class Study:
     """The patients and the checked options of one audit."""
@@ -50,7 +51,7 @@ class Study:
     questions: FairnessOptions
     device: torch.device
     has_model: bool  # whether the user gave a model or its scores
-    cautions: Sequence[str]  # what was assumed about that model's training patients
+    cautions: Sequence[str]  # what was assumed about that model's training patients, and how the attribute was chosen
 
 
 def prepare_study(cohort: Cohort, config: AuditConfig, own: ModelAdapter | None = None, scored: bool = False) -> Study:
@@ -66,6 +67,7 @@ def prepare_study(cohort: Cohort, config: AuditConfig, own: ModelAdapter | None 
     if not has_model:
         cohort.check_trainable()
     cohort, cautions = hold_out(cohort, own) if has_model else (cohort, [])
+    cautions += [proposed_caution([attribute])] * (attribute in cohort.proposed)
     targets = replace(targets[keep], split=cohort.table.split.to_numpy(str))
     return Study(config, cohort, targets, questions, device, has_model, cautions)
 

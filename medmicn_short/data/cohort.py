@@ -25,7 +25,7 @@ from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies, li
 from .tables import name_columns
 from .values import order_classes
 
-# %% ../../nbs/data/cohort.ipynb #ed8f08bc
+# %% ../../nbs/data/cohort.ipynb #b9a94874
 @dataclass(frozen=True, eq=False, repr=False)
 class _CohortData:
     table: pd.DataFrame
@@ -46,6 +46,7 @@ class _CohortData:
     header_patients: bool = False  # whether `patient` numbers the identifiers in the DICOM headers
     sources: tuple[str, ...] = ()  # any of a public data set's name, "skincon" and "test_table"
     other_columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # the text of those with no role, by path
+    proposed: tuple[str, ...] = ()  # the attributes that a scan picked, on these patients
     dropped_copies: pd.DataFrame = field(default_factory=pd.DataFrame)  # rows of `table` that copied held-out images
 
     def __len__(self) -> int:

@@ -7,7 +7,7 @@ __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Tone', 'Block', 'F
            'ACCESS', 'SYNTHETIC', 'CHECKED', 'Plot', 'draw_intervals', 'Command', 'Answers', 'flatten', 'Section',
            'shareable_section', 'page_html', 'save_page', 'Report', 'check_notes', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/page.ipynb #4d6f6549
+# %% ../../nbs/report/page.ipynb #815b5aa5
 import base64
 import html
 import io
@@ -36,6 +36,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 
+from ..audit.glance import glance_notes
 from ..core.errors import Private, format_list
 from ..core.files import atomic_write, to_jsonable, write_csv, write_json, write_text
 from ..core.results import private_folder, staged_results
@@ -384,7 +385,7 @@ ACCESS = {
 }
 SYNTHETIC = "Synthetic data: this report ran on the generated phantom, not on patients."
 
-# %% ../../nbs/report/page.ipynb #c40c5a1f
+# %% ../../nbs/report/page.ipynb #983bf813
 CHECKED = (
     "Checked before training: every image used is there and can be read, and no patient or identical image is in two "
     "splits. Any conflicting labels, unusable values and rows left out are counted here."
@@ -400,7 +401,8 @@ def check_notes(cohort: Cohort) -> list[str]:
     small = [
         f"{name} {group} ({n})" for name, counts in sizes.items() for group, n in counts.items() if n < MIN_PATIENTS
     ]
-    return [CHECKED, *cohort.notes, *[f"Too few patients to judge: {format_list(small)}."] * bool(small)]
+    few = [f"Too few patients to judge: {format_list(small)}."] * bool(small)
+    return [CHECKED, *cohort.notes, *glance_notes(cohort), *few]
 
 # %% ../../nbs/report/page.ipynb #6b05fe77
 def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.device, started: float) -> dict[str, Any]:

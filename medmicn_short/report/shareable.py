@@ -16,10 +16,10 @@ import pandas as pd
 from ..core.errors import Mention, Private
 from ..data.datasets import DATA_SETS
 
-# %% ../../nbs/report/shareable.ipynb #c807e3b3
+# %% ../../nbs/report/shareable.ipynb #32d0fa1c
 LEFT_OUT = "(left out)"
 PLACES = {"table", "test_table", "data_dir", "out_dir", "boxes", "checkpoint", "examples", "concept_labels"}
-PLACES |= {"concept_set", "vlm", "llm_url", "scheduler", "where"}
+PLACES |= {"concept_set", "vlm", "llm_url", "scheduler", "where", "scan_dir"}
 _ORDINARY = {"table", "scores", "embeddings", "images", "data", "train", "val", "test", "patients", "labels", "model"}
 
 
