@@ -11,13 +11,14 @@ from functools import lru_cache
 import numpy as np
 from PIL import Image
 
-# %% ../../nbs/data/image_measures.ipynb #4795a5ba
+# %% ../../nbs/data/image_measures.ipynb #53eb3c06
 _TILES, _SIDE = 16, 8
 
 
 @lru_cache(4096)
 def _sampled(length: int) -> np.ndarray:
-    starts = np.linspace(0, max(length - _SIDE, 0), _TILES).round().astype(int)
+    count = min(_TILES, -(-length // _SIDE))  # a small image has fewer tiles, and each is used several times
+    starts = np.linspace(0, max(length - _SIDE, 0), count).round().astype(int)[np.arange(_TILES) * count // _TILES]
     return np.minimum(starts[:, None] + np.arange(_SIDE), length - 1).ravel()
 
 
@@ -43,7 +44,7 @@ def _padding(grey: np.ndarray) -> float:
     busy = [np.flatnonzero(np.ptp(grey, axis) > 0.02) for axis in (0, 1)]
     return 1 - float(np.prod([(lines[-1] - lines[0] + 1) / len(grey) if len(lines) else 0 for lines in busy]))
 
-# %% ../../nbs/data/image_measures.ipynb #39d1745d
+# %% ../../nbs/data/image_measures.ipynb #7c2ac1b5
 MEASURES = ("brightness", "contrast", "sharpness", "noise", "padding", "red tint", "yellow tint", "colourfulness")
 QUANTILES = 16
 
@@ -55,7 +56,7 @@ def measure_image(shown: np.ndarray) -> np.ndarray:
     found = {"brightness": grey.mean(), "contrast": grey.std(), **_grain(grey), "padding": _padding(grey)}
     found |= {"red tint": red - green, "yellow tint": (red + green) / 2 - blue}
     found["colourfulness"] = np.ptp(mosaic, 0).mean()
-    ordered = np.sort(mosaic[:, ::2, ::2].reshape(len(mosaic), -1))
+    ordered = np.sort(mosaic.reshape(len(mosaic), -1))
     quantiles = ordered[:, np.linspace(0, ordered.shape[1] - 1, QUANTILES).astype(int)]
     return np.concatenate([[found[name] for name in MEASURES], np.resize(quantiles, 3 * QUANTILES)], dtype="float32")
 
