@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['in_words', 'table_html', 'document']
 
-# %% ../../nbs/report/layout.ipynb #809dc9dc
+# %% ../../nbs/report/layout.ipynb #8749b2e0
 import html
 import math
 import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 # %% ../../nbs/report/layout.ipynb #d0a579b1
@@ -23,8 +24,9 @@ def in_words(text: str) -> str:
 
     return re.sub(r"`([^`\n]+)`", quoted, text)
 
-# %% ../../nbs/report/layout.ipynb #bcbf5106
+# %% ../../nbs/report/layout.ipynb #a278e4ac
 _FITS = {"phone": 42, "paper": 104, "desk": 140}  # letters across
+_WIDEST = 28
 
 
 def _cell(value: Any) -> str:
@@ -38,23 +40,28 @@ def _cell(value: Any) -> str:
 def _least_width(cells: Sequence[str]) -> int:
     """The letters across a column of these cells."""
     word = max(len(word) for cell in cells for word in re.split("[ \n]", cell))
-    return min(max(word, math.ceil(max(map(len, cells)) / 2.5)), 28)
+    return min(max(word, math.ceil(max(map(len, cells)) / 2.5)), _WIDEST)
+
+
+def _cell_html(name: str, cell: str, longest: int) -> str:
+    """`--card` is the cell's width on a card, where its name is set smaller. Only a very long word may be broken."""
+    style = f"--card:{0.6 * max(0.85 * len(name), longest):.1f}em" + ";overflow-wrap:anywhere" * (longest > _WIDEST)
+    return f'<td data-name="{html.escape(name)}" style="{style}">{html.escape(cell)}</td>'
 
 
 def table_html(table: pd.DataFrame) -> str:
     """A table as HTML, with a class for each medium that it is too wide for."""
     names, rows = [str(name) for name in table], [[*map(_cell, row)] for row in table.to_numpy(object)]
-    widths = [_least_width(column) for column in zip(names, *rows, strict=True)]
+    columns = list(zip(names, *rows, strict=True))
+    widths, longest = [*map(_least_width, columns)], [max(map(len, column[1:]), default=0) for column in columns]
     classes = " ".join(f"over-{medium}" for medium, most in _FITS.items() if sum(widths) + 2 * len(widths) > most)
-    names = [html.escape(name) for name in names]
-    head = "".join(f'<th style="min-width:{width}ch">{name}</th>' for name, width in zip(names, widths, strict=True))
-    body = "\n".join(
-        "<tr>" + "".join(f'<td data-name="{n}">{html.escape(cell)}</td>' for n, cell in zip(names, row, strict=True))
-        for row in rows
+    head = "".join(
+        map('<th style="min-width:{:.1f}em">{}</th>'.format, 0.58 * np.array(widths), map(html.escape, names))
     )
-    return f'<table class="{classes}"><thead><tr>{head}<tbody>\n{body}</table>'
+    body = "\n".join(f"<tr>{''.join(map(_cell_html, names, row, longest))}</tr>" for row in rows)
+    return f'<table class="{classes}"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>'
 
-# %% ../../nbs/report/layout.ipynb #e423089f
+# %% ../../nbs/report/layout.ipynb #48ae5876
 _DESK = """body{font:16px/1.5 system-ui,sans-serif;max-width:74em;margin:.8em auto 3em;padding:0 1em;color:#222;
 background:#fff;overflow-wrap:break-word}
 h1{font-size:1.55em;line-height:1.2;margin:.5em 0}
@@ -62,8 +69,8 @@ h2{font-size:1.25em;line-height:1.25;margin:1.8em 0 .5em}
 p,li,figcaption{max-width:48rem}
 figure{margin:1.2em 0}img{display:block;max-width:100%}figcaption{font-size:.9em;color:#555}
 table{border-collapse:collapse;font-size:.9em;line-height:1.35;margin:1em 0;font-variant-numeric:tabular-nums}
-td,th{padding:.3em 1.6ch .3em 0;text-align:left;vertical-align:top;border-bottom:1px solid #ddd}
-td{overflow-wrap:anywhere}th{vertical-align:bottom;border-color:#777}
+td,th{padding:.3em 1.1em .3em 0;text-align:left;vertical-align:top;border-bottom:1px solid #ddd}
+th{vertical-align:bottom;border-color:#777}
 pre{user-select:all;font-size:.85em}
 summary{cursor:pointer;margin-top:1.2em}summary h2{display:inline}
 .answers{display:flex;gap:0 1.5em;align-items:center;font-size:.95em;line-height:1.4}
@@ -79,14 +86,14 @@ def _cards(medium: str) -> str:
         "": "display:block",
         "thead": "display:none",
         "tbody": "display:block",
-        "tr": "display:flex;flex-wrap:wrap;gap:.2em 1.2em;padding:.5em 0;border-top:1px solid #bbb",
-        "td": "display:block;min-width:calc(min(50%,11em) - .7em);padding:0;border:0",
+        "tr": "display:flex;flex-wrap:wrap;gap:.2em .8em;padding:.5em 0;border-top:1px solid #bbb",
+        "td": "display:block;width:min(100%,var(--card));padding:0;border:0",
         "td:first-child": "flex:100%;font-weight:600",
         "td::before": "content:attr(data-name);display:block;font-size:.85em;font-weight:400;color:#555",
     }
     return "".join(f".over-{medium} {part}{{{rule}}}" for part, rule in rules.items())
 
-# %% ../../nbs/report/layout.ipynb #048a9b31
+# %% ../../nbs/report/layout.ipynb #a7a6c766
 _PAPER = """body{font-size:10pt;margin:0;padding:0;print-color-adjust:exact}
 p,li,figcaption{max-width:none}table{font-size:8.5pt}a{color:inherit;text-decoration:none}
 h1,h2,h3,summary,.banner{break-after:avoid;break-inside:avoid}figure,tr,pre,nav{break-inside:avoid}img{max-height:20cm}
@@ -96,7 +103,8 @@ details::details-content{content-visibility:visible;display:contents}"""
 _STYLE = f"""{_DESK}{_cards("desk")}
 @media screen and (max-width:72em){{{_cards("paper")}}}
 @media screen and (max-width:56em){{.answers{{display:block}}{_cards("phone")}}}
-@media screen and (max-width:40em){{h1{{font-size:1.3em}}ul{{padding-left:1.2em}}.answers{{margin:0 -1rem}}}}
+@media screen and (max-width:40em){{h1{{font-size:1.3em}}table{{font-size:.85em}}ul{{padding-left:1.2em}}
+.answers{{margin:0 -1rem}}}}
 @page{{size:A4;margin:16mm;@bottom-center{{content:counter(page);font:9pt system-ui,sans-serif}}}}
 @media print{{{_PAPER}{_cards("paper")}}}"""
 

@@ -7,20 +7,21 @@ __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Tone', 'Block', 'F
            'ACCESS', 'SYNTHETIC', 'CHECKED', 'Plot', 'draw_intervals', 'Command', 'Answers', 'flatten', 'Section',
            'shareable_section', 'page_html', 'save_page', 'Report', 'check_notes', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/page.ipynb #815b5aa5
+# %% ../../nbs/report/page.ipynb #c7a59f70
 import base64
 import html
-import io
 import json
 import platform
 import re
 import shutil
 import textwrap
 import time
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -44,10 +45,11 @@ from ..core.settings import describe_device
 from ..data.attribute import usual_kind
 from ..data.cohort import Cohort, class_titles
 from ..metrics.error_tests import MIN_PATIENTS
-from .layout import document
+from .layout import document, in_words, table_html
+from .reflow import PHONE_WIDTH, figure_file, fit_to_phone, lacks_glyphs, svg_address
 from .shareable import IDENTIFIERS, PLACES, Redactor, find_names, pseudonymise
 
-# %% ../../nbs/report/page.ipynb #9f017f24
+# %% ../../nbs/report/page.ipynb #3e04b4d3
 BLUE, ORANGE, GREEN, RED, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
 _STYLE: Any = {
     "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, PINK, "#56B4E9", "#F0E442", "#000000"]),
@@ -56,12 +58,20 @@ _STYLE: Any = {
     "axes.titlesize": 10.5,
     "figure.autolayout": False,
     "figure.constrained_layout.use": False,
+    "font.sans-serif": ["DejaVu Sans", "Arial"],
     "font.size": 10,
     "legend.frameon": False,
     "text.parse_math": False,
 }
 
-# %% ../../nbs/report/page.ipynb #c73b46b2
+
+@contextmanager
+def _styled() -> Iterator[None]:
+    with mpl.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")  # the browser draws those
+        yield
+
+# %% ../../nbs/report/page.ipynb #383f5942
 @dataclass(frozen=True)
 class Plot:
     """A figure, and a sentence on how to read it. `draw` fills an empty figure when it is first needed."""
@@ -73,30 +83,46 @@ class Plot:
     private: bool = False  # whether it shows a patient's image
     alt: str = ""  # what it shows, for a reader who cannot see it
 
-    @cached_property
-    def figure(self) -> Figure:
-        with mpl.rc_context(_STYLE):
-            figure = Figure(self.size, layout="constrained")
-            self.draw(figure)
+    def _drawn(self) -> Figure:
+        with _styled():
+            self.draw(figure := Figure(self.size, layout="constrained"))
         return figure
 
+    @cached_property
+    def figure(self) -> Figure:
+        return self._drawn()
+
     def render(self, kind: str) -> bytes:
-        """The figure as a PNG or SVG file's bytes."""
-        buffer = io.BytesIO()
-        with mpl.rc_context(_STYLE):
-            if engine := self.figure.get_layout_engine():  # left on, it would draw each file twice
-                engine.execute(self.figure)
-                self.figure.set_layout_engine(None)
-            self.figure.savefig(buffer, format=kind, dpi=100)
-        return buffer.getvalue()
+        """The bytes of a file: `png`, `svg`, or `phone` for an SVG that fits one."""
+        with _styled():
+            if kind == "phone":
+                return figure_file(fit_to_phone(self._drawn()), "svg")
+            return figure_file(self.figure, kind)
 
     @cached_property
     def png(self) -> str:
         return base64.b64encode(self.render("png")).decode()
 
+    @cached_property
+    def svg(self) -> bytes:
+        return self.render("svg")
+
+    def to_html(self, phone: bool = False) -> str:
+        """The figure over its caption. With `phone`, a narrow screen gets its own form of a wide figure."""
+        alt, caption = (html.escape(in_words(text)) for text in (self.alt or self.caption, self.caption))
+        image = f'<img alt="{alt}" src="{svg_address(self.svg)}">'
+        if phone and self.size[0] > 1.15 * PHONE_WIDTH:
+            narrow = f'<source media="screen and (max-width:40em)" srcset="{svg_address(self.render("phone"))}">'
+            image = f"<picture>{narrow}{image}</picture>"
+        return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
+
     def _ipython_display_(self) -> None:
-        display({"image/png": self.png, "text/plain": f"Figure: {self.name}"}, raw=True)
-        _show(f"<p><em>{html.escape(self.caption)}</em></p>", self.caption)
+        with _styled():
+            if lacks_glyphs(self.figure):
+                return _show(self.to_html(), _text(self))
+        about = {"image/png": {"alt": self.alt or self.caption}}
+        display({"image/png": self.png, "text/plain": f"Figure: {self.name}"}, metadata=about, raw=True)
+        _show(f"<p><em>{html.escape(_text(self))}</em></p>", _text(self))
 
 # %% ../../nbs/report/page.ipynb #a0f672f0
 def draw_intervals(ax: Axes, places: ArrayLike, rows: ArrayLike, horizontal: bool = False, **style: Any) -> None:
@@ -138,58 +164,55 @@ def flatten(blocks: Iterable[Block]) -> Iterator[Block]:
         else:
             yield block
 
-# %% ../../nbs/report/page.ipynb #807b7b94
+# %% ../../nbs/report/page.ipynb #916c1855
 _TONES = {"alarm": RED, "clear": BLUE, "unsure": ORANGE, "plain": GREY}
-_TABLE: Any = {"index": False, "na_rep": "–", "float_format": "{:.3f}".format}
 
 
-def _answers_html(answers: Answers, level: int, figures: bool) -> str:
-    words, plots, colour = [], [], _TONES[answers.tone]
+def _answers_html(answers: Answers, level: int, figure: Callable[[Plot], str]) -> str:
+    words, plots, colour = "", "", _TONES[answers.tone]
     for question, blocks in answers.questions.items():
-        words += [f"<h{level}>{html.escape(question)}</h{level}>"]
-        words += [_html(block) for block in blocks if not isinstance(block, Plot)]
-        plots += [_html(block) for block in blocks if isinstance(block, Plot) and figures]
+        words += f"<h{level}>{html.escape(question)}</h{level}>"
+        words += "".join(_html(block) for block in blocks if not isinstance(block, Plot))
+        plots += "".join(figure(block) for block in blocks if isinstance(block, Plot))
     frame = f"border-left:6px solid {colour};background:{colour}12;padding:.2em 1em .4em"
-    beside = f'<div class="figures">{"".join(plots)}</div>' * bool(plots)
-    return f'<div class="answers {answers.tone}" style="{frame}"><div>{"".join(words)}</div>{beside}</div>'
+    beside = f'<div class="figures">{plots}</div>' * bool(plots)
+    return f'<div class="answers {answers.tone}" style="{frame}"><div>{words}</div>{beside}</div>'
 
 
-def _html(block: Block, level: int = 4, figures: bool = True) -> str:
-    """A block as HTML. Questions are headings of this `level`."""
+def _html(block: Block, level: int = 4, figure: Callable[[Plot], str] = Plot.to_html) -> str:
+    """A block as HTML. Questions are headings of this `level`, and `figure` gives the HTML of a plot."""
     if isinstance(block, Answers):
-        return _answers_html(block, level, figures)
+        return _answers_html(block, level, figure)
     if isinstance(block, Plot):
-        image = f'<img alt="{html.escape(block.alt or block.caption)}" src="data:image/png;base64,{block.png}">'
-        return f"<figure>{image}<figcaption>{html.escape(block.caption)}</figcaption></figure>"
+        return figure(block)
     if isinstance(block, Command):
         box = "white-space:pre-wrap;overflow-wrap:anywhere;background:#7772;padding:.4em .7em;margin:.3em 0"
         return f'<pre style="{box}"><code>{html.escape(block.text)}</code></pre>'
     if isinstance(block, pd.DataFrame):
-        with pd.option_context("display.max_colwidth", None):
-            return str(block.to_html(border=0, **_TABLE))
+        return table_html(block)
     if isinstance(block, list):
-        return f"<ul>{''.join(f'<li>{html.escape(item)}</li>' for item in block)}</ul>"
-    return f"<p>{html.escape(block)}</p>"
+        return f"<ul>{''.join(f'<li>{html.escape(in_words(item))}</li>' for item in block)}</ul>"
+    return f"<p>{html.escape(in_words(block))}</p>"
 
-# %% ../../nbs/report/page.ipynb #88925b82
+# %% ../../nbs/report/page.ipynb #59e58bf7
 def _text(block: Block) -> str:
     """A block as plain text."""
     if isinstance(block, Answers):
         return "\n\n".join("\n".join([ask, *map(_text, blocks)]) for ask, blocks in block.questions.items())
     if isinstance(block, Plot):
-        return block.caption
+        return in_words(block.caption)
     if isinstance(block, Command):
         return textwrap.indent(block.text, "    ")
     if isinstance(block, pd.DataFrame):
         with pd.option_context("display.max_colwidth", None):
-            return str(block.to_string(**_TABLE))
-    return "\n".join(f"- {item}" for item in block) if isinstance(block, list) else block
+            return str(block.to_string(index=False, na_rep="–", float_format="{:.3f}".format))
+    return in_words("\n".join(f"- {item}" for item in block) if isinstance(block, list) else block)
 
 
 def _show(markup: str, text: str) -> None:
     display({"text/html": f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>', "text/plain": text}, raw=True)
 
-# %% ../../nbs/report/page.ipynb #098ca1c1
+# %% ../../nbs/report/page.ipynb #fc91ee19
 @dataclass(frozen=True)
 class Section:
     """A heading and what is under it. Change one with `dataclasses.replace`, which keeps its banner."""
@@ -199,9 +222,10 @@ class Section:
     folded: bool = False
     banner: str = ""
 
-    def to_html(self, level: int = 2) -> str:
-        """The section as HTML, under a heading of this `level`."""
-        heading, body = self._heading(level), "\n".join(_html(block, level + 1) for block in self.blocks)
+    def to_html(self, level: int = 2, phone: bool = False) -> str:
+        """The section as HTML, under a heading of this `level`. `phone` is as in `Plot.to_html`."""
+        heading, figure = self._heading(level), partial(Plot.to_html, phone=phone)
+        body = "\n".join(_html(block, level + 1, figure) for block in self.blocks)
         return f"<details><summary>{heading}</summary>\n{body}</details>" if self.folded else f"{heading}\n{body}"
 
     def _heading(self, level: int) -> str:
@@ -218,7 +242,7 @@ class Section:
         _show(self._heading(3), str(replace(self, blocks=[])))
         for block in self.blocks:
             if not isinstance(block, Plot):
-                _show(_html(block, figures=False), _text(block))
+                _show(_html(block, figure=lambda _: ""), _text(block))
             for plot in flatten([block]):
                 if isinstance(plot, Plot):
                     plot._ipython_display_()
@@ -245,19 +269,19 @@ def shareable_section(section: Section, redactor: Redactor | None = None) -> Sec
     left_out = ["Patients' images are left out of this shareable report."] * pictured
     return replace(section, title=redact.text(section.title), blocks=[*public(section.blocks), *left_out])
 
-# %% ../../nbs/report/page.ipynb #61be25ce
+# %% ../../nbs/report/page.ipynb #34bb717b
 def page_html(title: str, sections: Sequence[Section]) -> str:
     """One page that loads nothing. The first section is its opening."""
-    opening = "".join(section.to_html(1) for section in sections[:1])
-    return document(title, opening, [(section.title, section.to_html()) for section in sections[1:]])
+    opening = "".join(section.to_html(1, phone=True) for section in sections[:1])
+    return document(title, opening, [(section.title, section.to_html(2, phone=True)) for section in sections[1:]])
 
 
 def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
     """Write `report.html`, and what it shows as `figures/*.svg` and `tables/*.csv`."""
     write_text(folder / "report.html", page_html(title, sections))
     for plot in (block for section in sections for block in flatten(section.blocks) if isinstance(block, Plot)):
-        with atomic_write(folder / "figures" / f"{plot.name}.svg") as partial:
-            partial.write_bytes(plot.render("svg"))
+        with atomic_write(folder / "figures" / f"{plot.name}.svg") as file:
+            file.write_bytes(plot.svg)
     for section in sections:
         name = re.sub(r"[^a-z0-9]+", "_", section.title.lower()).strip("_")[:60]
         tables = [block for block in flatten(section.blocks) if isinstance(block, pd.DataFrame)]
