@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['APPARENT_WEIGHT', 'SHARES', 'NEAR_CHANCE', 'NO_SKILL', 'REVERSED', 'LEAN_COLUMNS', 'chance_shift',
-           'independence_weights', 'apparent_lean', 'probe_correlation', 'lean_p_value', 'is_testable', 'ModelTest',
-           'one_against_rest', 'judge_model']
+           'independence_weights', 'apparent_lean', 'probe_correlation', 'lean_p_value', 'is_testable', 'measure_leans',
+           'ModelTest', 'one_against_rest', 'judge_model']
 
 # %% ../../nbs/audit/model_test.ipynb #392fa652
 from collections.abc import Sequence
@@ -120,7 +120,7 @@ def is_testable(contrast: Contrast, data: HeldOut) -> bool:
     return all(data.residuals(contrast.column, side, data.fixed).std() > 1e-3 for side in sides)
 
 
-def _leans(
+def measure_leans(
     scores: np.ndarray, contrasts: Sequence[Contrast], apparent: np.ndarray | None, data: HeldOut, classes: int
 ) -> list[dict[str, Any]]:
     """A row for each contrast that can be tested, for one class against the rest."""
@@ -233,7 +233,7 @@ def judge_model(
     witness = None if targets.classes else apparent  # its weights balance two classes, and no more
     for code, data in tasks.items() if judged else []:
         name = targets.classes[code] if targets.classes else None
-        rows += [{"class": name} | row for row in _leans(scores[:, code], contrasts, witness, data, len(tasks))]
+        rows += [{"class": name} | row for row in measure_leans(scores[:, code], contrasts, witness, data, len(tasks))]
     leans = pd.DataFrame(rows, columns=[*LEAN_COLUMNS, "calibrated", "skill"])
     leans = leans.iloc[np.lexsort([-(leans.lean / leans.smallest).abs(), leans.contrast == "curve", leans.p_value])]
     aucs = [auc_interval(scores[:, code], data.y_true, data.patient) for code, data in tasks.items()]
