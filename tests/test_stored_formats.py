@@ -47,3 +47,9 @@ def test_a_new_model_records_its_training_under_the_stored_keys():
     cohort = ms.load_cohort("phantom", patients=60)
     model = ms.train_classifier(cohort, "blackbox", depth="head", image_size=32, epochs=1)
     assert list(model.origin.plan) == list(ms.load_model(STORED / PER_IMAGE[0]).origin.plan)
+
+
+def test_a_model_with_a_card_predicts_as_it_did():
+    model, then = ms.load_model(STORED / "model_4_with_card"), pd.read_csv(STORED / "model_4_with_card/expected.csv")
+    np.testing.assert_allclose(answers(model, "phantom_*.png"), then, atol=2e-3)
+    assert model.origin.training.data.splits["train"].patients == 120

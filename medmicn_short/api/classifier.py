@@ -6,7 +6,7 @@
 __all__ = ['Paths', 'Corrections', 'Explanation', 'Classifier', 'reading_images', 'load_model', 'ClassifierConfig',
            'train_classifier']
 
-# %% ../../nbs/api/classifier.ipynb #0768baf5
+# %% ../../nbs/api/classifier.ipynb #8ebf4397
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from ..core.errors import InputError, format_list, validate_choice
+from ..core.files import write_text
 from ..core.options import BackboneConfig, option, with_options
 from ..core.settings import pick_device, seeded
 from ..data.cohort import Cohort, class_titles
@@ -31,8 +32,10 @@ from ..models.logic import SEMANTICS, TNORMS
 from ..models.network import DEPTHS, HEADS, ModelConfig, Network
 from ..models.rulebook import Rulebook
 from ..report.card import card_plot
+from ..report.model_card import MODEL_CARD, ModelCard
 from ..report.page import AUTOMATIC, Plot, Section
 from ..training.features import image_vectors
+from ..training.records import record_training
 from ..training.saving import ModelMetadata, load_network, record_patients, save_network
 from ..training.trainer import fit, make_train_config, make_training_labels
 
@@ -88,7 +91,7 @@ def _infer(network: Network, paths: Paths, concepts: Corrections) -> tuple[Outpu
     output = network.head.infer(image_vectors(network, listed), imposed)
     return output, paths.index if isinstance(paths, pd.Series) else None
 
-# %% ../../nbs/api/classifier.ipynb #7ce5b579
+# %% ../../nbs/api/classifier.ipynb #50b88b11
 @dataclass(frozen=True, eq=False, repr=False)
 class _TrainedModel:
     network: Network
@@ -116,6 +119,11 @@ class _TrainedModel:
         return table.astype({"precision": float})
 
     @property
+    def model_card(self) -> ModelCard:
+        """What it predicts, what it was trained on, how it did, and its limits. It shows itself in a notebook."""
+        return ModelCard(self.network.design, self.network.backbone.spec, self.origin)
+
+    @property
     def tie_order(self) -> tuple[str, ...]:
         """For a rulebook, the order in which classes win a tie."""
         head = self.network.head
@@ -127,7 +135,7 @@ class _TrainedModel:
         size = f"{len(self.classes)} classes, {len(self.concepts)} concepts"
         return f"Classifier ({kind}): {size}, trained on {self.origin.dataset}"
 
-# %% ../../nbs/api/classifier.ipynb #86e2f560
+# %% ../../nbs/api/classifier.ipynb #c6fcb787
 @dataclass(frozen=True, eq=False, repr=False)
 class Classifier(_TrainedModel):
     """A trained model. `train_classifier` and `load_model` return one."""
@@ -177,8 +185,9 @@ class Classifier(_TrainedModel):
         return Classifier(self.network, self.origin.model_copy(update={"patients": record}))
 
     def save(self, folder: str | Path) -> None:
-        """Write `model.json` and `model.safetensors` to `folder`, for `load_model`."""
+        """Write `model.json` and `model.safetensors` to `folder`, for `load_model`; and `model_card.html`."""
         save_network(Path(folder).expanduser(), self.network, self.origin)
+        write_text(Path(folder).expanduser() / MODEL_CARD, self.model_card.to_html())
 
 # %% ../../nbs/api/classifier.ipynb #e7dd53d0
 def _rescaled(model: Classifier, scaling: PixelScaling) -> Classifier:
@@ -269,7 +278,7 @@ def _model_config(cohort: Cohort, config: ClassifierConfig) -> ModelConfig:
     depth, concepts = validate_choice("depth", config.depth, DEPTHS), () if head == "blackbox" else cohort.concepts
     return ModelConfig(head, depth, cohort.classes, concepts, *logic)
 
-# %% ../../nbs/api/classifier.ipynb #ad1b9fbf
+# %% ../../nbs/api/classifier.ipynb #61edcb33
 @with_options(ClassifierConfig)
 def train_classifier(
     cohort: Cohort, head: str = _DEFAULT.head, *, backbone: str | Path | Backbone = _DEFAULT.backbone, **options: Any
@@ -315,5 +324,6 @@ def train_classifier(
         plan=training.as_stored(),
         history=history.to_dict("records"),
         patients=record_patients(cohort),
+        training=record_training(cohort, network.backbone.spec),
     )
     return Classifier(network, origin)

@@ -5,27 +5,32 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate_classifier']
 
-# %% ../../nbs/api/evaluation.ipynb #87475e4d
+# %% ../../nbs/api/evaluation.ipynb #3af3a8c3
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from .classifier import Classifier, reading_images
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort
+from ..data.description import IMAGE_RECORDS, record_images
 from ..explain.assessment import Assessment
 from ..explain.evaluation import measure_network
 from ..report.classifier import rules_section
+from ..report.classifier_methods import classifier_methods
 from ..report.commands import record_call
 from ..report.evaluation import classifier_outline, classifier_summary, example_cards
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.page import Report, Section, provenance, provenance_section
+from ..training.records import record_results
+from ..training.saving import seen_patients
 
-# %% ../../nbs/api/evaluation.ipynb #e1c8023f
+# %% ../../nbs/api/evaluation.ipynb #454d2537
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Report):
     """A classifier, measured on a cohort's test patients. `evaluate_classifier` returns it."""
@@ -36,12 +41,14 @@ class Evaluation(Report):
     predictions: pd.DataFrame  # image, patient, split, label, predicted, its probability, and p_<class>
     provenance: dict[str, Any]
     subgroups: Subgroups | None = None
+    images: pd.DataFrame | None = None  # as in `image_records.csv`
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         measured = {name: getattr(self.assessment, name) for name in ("concepts", "interventions", "pointing")}
         groups = {"groups": self.subgroups.table} if self.subgroups else {}
-        return {"predictions": self.predictions, "rules": self.model.rules, **measured, **groups}
+        images = {} if self.images is None else {IMAGE_RECORDS: self.images}
+        return {"predictions": self.predictions, "rules": self.model.rules, **measured, **groups, **images}
 
     def save_extras(self, folder: Path) -> None:
         self.model.save(folder / "model")
@@ -58,9 +65,19 @@ class Evaluation(Report):
         rules = [rules_section(model.rules, cohort, design, model.tie_order)] if len(model.rules) else []
         cards = example_cards(lambda path: model.explain(path).plot, cohort, self.predictions)
         outline = classifier_outline(design, model.origin, cohort, self.assessment, rules, cards, self.subgroups)
-        return [*outline, provenance_section(self.provenance)]
+        tested, spec = list(self.subgroups.findings if self.subgroups else ()), model.network.backbone.spec
+        methods = classifier_methods(design, spec, model.origin, cohort, tested, self.provenance)
+        return [*outline, provenance_section(self.provenance), methods]
 
-# %% ../../nbs/api/evaluation.ipynb #3d0b6bc8
+# %% ../../nbs/api/evaluation.ipynb #dbe9ec0a
+def _with_results(model: Classifier, cohort: Cohort, y_proba: np.ndarray, groups: Subgroups) -> Classifier:
+    """`model`, which now remembers this test in the place of any earlier one on the same cohort."""
+    seen = seen_patients(model.origin.patients, cohort) & (cohort.table.split == "test")
+    new = record_results(cohort, y_proba, cohort.table.patient[seen].nunique(), groups.table)
+    results = {result.data_hash: result for result in [*model.origin.results, new]}
+    return Classifier(model.network, model.origin.model_copy(update={"results": list(results.values())}))
+
+
 def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     """Measure a classifier, and its explanations, on the test split of a cohort.
 
@@ -75,6 +92,7 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     -------
     Evaluation
         Its `predictions` has a row for each of the cohort's images, and its `summary["test"]` has the figures.
+        Its `model` has them on its card.
     """
     started, (model, notes) = time.perf_counter(), reading_images(model, cohort.scaling, cohort.table.image.tolist())
     network, cohort = model.network, replace(cohort, notes=(*cohort.notes, *notes))
@@ -86,4 +104,5 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     settings = {"dataset": cohort.name, "backbone": spec.name, "image_size": spec.image_size} | model.origin.plan
     record = provenance(settings, cohort.fingerprint(), network.device, started)
     record_call(record, "ms.evaluate_classifier", {}, ["model", "cohort"])
-    return Evaluation(model, cohort, assessment, predictions, record, groups if cohort.attributes else None)
+    model, images = _with_results(model, cohort, y_proba.T, groups), record_images(cohort)
+    return Evaluation(model, cohort, assessment, predictions, record, groups if cohort.attributes else None, images)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ATTRIBUTES', 'Fairness', 'assess_fairness', 'FairnessConfig', 'fairness_report']
 
-# %% ../../nbs/api/fairness.ipynb #04ccab8c
+# %% ../../nbs/api/fairness.ipynb #d739521e
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,13 +28,14 @@ from ..data.scores import scored_cohort
 from ..data.tables import array_cells, same_index
 from ..metrics.cohort_subgroups import make_fairness_options
 from ..metrics.subgroups import FairnessOptions
+from ..report.audit_methods import fairness_methods
 from ..report.commands import name_objects, record_call
 from ..report.fairness import fairness_outline, score_notes
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.own_model import lean_summary
 from ..report.page import FORMAT_VERSION, Report, Section, provenance, provenance_section
 
-# %% ../../nbs/api/fairness.ipynb #243b435e
+# %% ../../nbs/api/fairness.ipynb #7fcaef9e
 @dataclass(frozen=True, eq=False, repr=False)
 class Fairness(Report):
     """How a model's errors fall on groups of patients. `fairness_report` returns it."""
@@ -69,7 +70,8 @@ class Fairness(Report):
     @cached_property
     def sections(self) -> list[Section]:
         outline = fairness_outline(self.cohort, self.subgroups, self.threshold, self.checks)
-        return [*outline, provenance_section(self.provenance)]
+        methods = fairness_methods(self.cohort, self.checks, self.subgroups.questions, self.provenance)
+        return [*outline, provenance_section(self.provenance), methods]
 
 # %% ../../nbs/api/fairness.ipynb #4f61bd21
 MAX_ATTRIBUTES = 20

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labelling', 'LabellingConfig', 'label_concepts']
 
-# %% ../../nbs/api/labelling.ipynb #860d8ecd
+# %% ../../nbs/api/labelling.ipynb #c4d02bd2
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -28,11 +28,12 @@ from ..data.cohort import Cohort
 from ..data.extra_tables import mark_automatic
 from ..data.rows import add_columns
 from ..models.backbones import Backbone, describe_backbone
+from ..report.classifier_methods import labelling_methods
 from ..report.commands import name_objects, record_call
 from ..report.labelling import labelling_answer_section, trust_sections
 from ..report.page import FORMAT_VERSION, Report, Section, provenance, provenance_section
 
-# %% ../../nbs/api/labelling.ipynb #b1c3ff6c
+# %% ../../nbs/api/labelling.ipynb #e0a53ed4
 @dataclass(frozen=True, eq=False, repr=False)
 class Labelling(Report):
     """Automatic concept labels for a cohort, and the checks on them. `label_concepts` returns it."""
@@ -79,6 +80,7 @@ class Labelling(Report):
             labelling_answer_section(self.concepts, self.scored, self.cohort),
             *checks,
             provenance_section(self.provenance),
+            labelling_methods(self.cohort, self.scored, self.concepts, self.provenance),
         ]
 
     def save_extras(self, folder: Path) -> None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ScoreAudit', 'ConceptAttribution', 'wrap_trace', 'Mitigation', 'wrap_mitigation', 'Audit', 'wrap_findings']
 
-# %% ../../nbs/api/results.ipynb #e5eebd89
+# %% ../../nbs/api/results.ipynb #d18e2a19
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,9 +28,11 @@ from ..audit.score_check import ScoreCheck
 from ..audit.verdict import SweepAnalysis
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort, class_titles
+from ..data.description import IMAGE_RECORDS, record_images
 from ..explain.saliency import AttributeSaliency
 from ..metrics.error_tests import Baseline
 from ..report.audit import SWEEP_KEYS, audit_summary, class_results, class_table
+from ..report.audit_methods import audit_methods, score_methods
 from ..report.carriers import carrier_sections, carriers_answer, carriers_summary
 from ..report.groups import Subgroups, analyse_subgroups, audited_groups
 from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary
@@ -38,7 +40,7 @@ from ..report.outline import changed_cards, joint_summary, model_outline, second
 from ..report.own_model import own_summary
 from ..report.page import Plot, Report, Section
 
-# %% ../../nbs/api/results.ipynb #0b9c7003
+# %% ../../nbs/api/results.ipynb #294c2198
 @dataclass(frozen=True, eq=False, repr=False)
 class ScoreAudit(ScoreCheck, Report):
     """Whether one trained model leans on an attribute. `audit_scores` returns it."""
@@ -82,11 +84,13 @@ class ScoreAudit(ScoreCheck, Report):
         check, groups = self.result, self.subgroups.table
         tables = {"predictions": self.predictions, "leans": check.test.leans[LEAN_COLUMNS], "groups": groups}
         tables |= {"classes": class_results(check.targets, check.errors)} if check.targets.classes else {}
+        tables |= {} if check.prepared else {IMAGE_RECORDS: record_images(self.cohort)}
         return tables if check.comparison is None else tables | {"correction": check.comparison}
 
     @cached_property
     def sections(self) -> list[Section]:
-        return model_outline(self, self.reading, [self.subgroups.section()], self.provenance)
+        methods = score_methods(self, list(self.subgroups.findings), self.provenance)
+        return [*model_outline(self, self.reading, [self.subgroups.section()], self.provenance), methods]
 
     def save_extras(self, folder: Path) -> None:
         if self.result.comparison is not None:
@@ -141,7 +145,7 @@ def wrap_mitigation(result: MitigationResult) -> Mitigation:
     """`result` with its model as a `Classifier`."""
     return Mitigation(result.remedy, result.comparison, Classifier(*result.model), result.alternatives)
 
-# %% ../../nbs/api/results.ipynb #3534d10c
+# %% ../../nbs/api/results.ipynb #d840a0cd
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Report):
     """The result of a shortcut test: of a sweep, of the user's model, or of both.
@@ -164,6 +168,8 @@ class Audit(Report):
     subgroups: Subgroups | None = None
     check: ScoreAudit | None = None
     cautions: Sequence[str] = ()  # for the first screen, or why there is no sweep
+    methods: Section | None = None
+    images: pd.DataFrame | None = None  # as in `image_records.csv`
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -183,7 +189,7 @@ class Audit(Report):
 
     @cached_property
     def sections(self) -> list[Section]:
-        return _audit_sections(self)
+        return [*_audit_sections(self), *filter(None, [self.methods])]
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
@@ -196,7 +202,7 @@ class Audit(Report):
         if self.check:
             self.check.save_extras(folder)
 
-# %% ../../nbs/api/results.ipynb #2c04793d
+# %% ../../nbs/api/results.ipynb #69c5cf0b
 def _audit_sections(audit: Audit) -> list[Section]:
     evidence, naming, further = audit.evidence, audit.naming, [audit.subgroups.section()] if audit.subgroups else []
     if audit.check:
@@ -211,7 +217,7 @@ def _audit_sections(audit: Audit) -> list[Section]:
 
 def _audit_tables(audit: Audit) -> Mapping[str, pd.DataFrame | None]:
     tables: dict[str, pd.DataFrame | None] = {"models": audit.models, "predictions": audit.predictions}
-    tables["groups"] = audit.subgroups and audit.subgroups.table
+    tables |= {"groups": audit.subgroups and audit.subgroups.table, IMAGE_RECORDS: audit.images}
     if audit.evidence and audit.evidence.targets.classes:
         tables["classes"] = class_table(audit.evidence)
     if naming := audit.naming:
@@ -220,9 +226,8 @@ def _audit_tables(audit: Audit) -> Mapping[str, pd.DataFrame | None]:
         tables |= {"mitigation": audit.mitigation.comparison, "remedies": audit.mitigation.alternatives}
     return tables | (audit.check.tables if audit.check else {})
 
-# %% ../../nbs/api/results.ipynb #7ece1939
-def wrap_findings(study: Study, findings: Findings, record: dict[str, Any], check: ScoreAudit | None = None) -> Audit:
-    """The `Audit` for what the pipeline found. `record` is its provenance."""
+# %% ../../nbs/api/results.ipynb #fe8fdd28
+def _wrap(study: Study, findings: Findings, record: dict[str, Any], check: ScoreAudit | None) -> Audit:
     cohort, evidence, notes = study.cohort, findings.evidence, findings.notes
     if check:
         check = replace(check, provenance=record)
@@ -233,3 +238,10 @@ def wrap_findings(study: Study, findings: Findings, record: dict[str, Any], chec
     predictions = prediction_table(cohort, *baseline_outputs(evidence))
     groups = audited_groups(cohort, evidence, study.questions)
     return Audit(evidence, predictions, record, mitigation, naming, groups, cautions=[*notes, *study.cautions])
+
+
+def wrap_findings(study: Study, findings: Findings, record: dict[str, Any], check: ScoreAudit | None = None) -> Audit:
+    """The `Audit` for what the pipeline found. `record` is its provenance."""
+    audit = _wrap(study, findings, record, check)
+    methods = audit_methods(study, findings, check, list(audit.subgroups.findings if audit.subgroups else ()), record)
+    return replace(audit, methods=methods, images=record_images(study.cohort))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_AUDITED_CONCEPTS', 'select_concepts', 'Exported', 'FeatureSet']
 
-# %% ../../nbs/audit/exporting.ipynb #54353edd
+# %% ../../nbs/audit/exporting.ipynb #506f0efb
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ from ..models.micn import Fused
 from ..models.network import Network, Projection
 from ..training.batched import BYPASS, Concepts
 from ..training.export import export_concept_network, export_network, fit_rule_layer
+from ..training.records import ResultRecord, record_results, record_training
 from ..training.saving import ModelMetadata, record_patients
 from ..training.trainer import learn_typical, make_training_labels
 
@@ -47,14 +48,21 @@ def select_concepts(cohort: Cohort, head: str | None) -> Concepts:
     head = validate_choice("head", head or "fused", ["fused", "rulebook"])
     return Concepts(head, cohort.concepts, torch.tensor(labels.to_numpy("float32")))
 
-# %% ../../nbs/audit/exporting.ipynb #599e7e7c
+# %% ../../nbs/audit/exporting.ipynb #c5916c50
 class Exported(NamedTuple):
     """A network, and the record of its training."""
 
     network: Network
     origin: ModelMetadata
 
-# %% ../../nbs/audit/exporting.ipynb #b3bf6f1e
+
+def _test_network(frozen: "FeatureSet", network: Network) -> ResultRecord:
+    """The results of `network` itself. Those of a cross-fitted audit are of three models."""
+    y_proba = np.zeros((len(frozen.cohort), len(frozen.cohort.classes)))
+    y_proba[frozen.rows("test")] = network.head.infer(frozen.vectors(network, "test")[0]).logits.softmax(1).cpu()
+    return record_results(frozen.cohort, y_proba)
+
+# %% ../../nbs/audit/exporting.ipynb #94579bad
 @dataclass(frozen=True, eq=False)
 class FeatureSet:
     """What an audit at depth head trains on."""
@@ -64,6 +72,7 @@ class FeatureSet:
     features: Tensor
     concepts: Concepts | None
     seed: int
+    resample: str = "none"  # how the cohort was thinned
 
     @property
     def device(self) -> torch.device:
@@ -103,5 +112,7 @@ class FeatureSet:
             plan=settings | {"seed": self.seed},
             history=[],
             patients=record_patients(cohort),
+            training=record_training(cohort, self.backbone.spec, self.resample),
+            results=[_test_network(self, network)],
         )
         return Exported(network, origin)

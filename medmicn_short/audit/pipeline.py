@@ -110,7 +110,7 @@ def _tune_backbones(study: Study, targets: Targets, trunk: BackboneSpec | ModelA
         devices.update(used)
     return join_sweeps(targets, sweeps), sorted(devices)
 
-# %% ../../nbs/audit/pipeline.ipynb #f7445039
+# %% ../../nbs/audit/pipeline.ipynb #20c07bb0
 NO_FEATURES = "The sweep was left out: your model gives no features to train on."
 
 
@@ -122,8 +122,9 @@ class Findings(NamedTuple):
     devices: Sequence[str] = ()  # where backbones were tuned
     trace: AttributeTrace | None = None
     mitigation: MitigationResult | None = None
+    backbone: BackboneSpec | None = None  # unless the user supplied the model or its features
 
-# %% ../../nbs/audit/pipeline.ipynb #13bf22eb
+# %% ../../nbs/audit/pipeline.ipynb #6475b0a1
 def run_pipeline(
     study: Study,
     design: SweepDesign,
@@ -156,7 +157,7 @@ def run_pipeline(
     else:
         if isinstance(trunk, BackboneSpec):
             features = extract_features(cohort.table.image.tolist(), backbone := Backbone(trunk).to(study.device))
-            frozen = FeatureSet(cohort, backbone, features, design.concepts, seed)
+            frozen = FeatureSet(cohort, backbone, features, design.concepts, seed, config.resample)
         assert features is not None
         size = config.n_scales, config.n_seeds
         sweep, folds = sweep_folds(features, targets, *size, seed, study.device, concepts=design.concepts)
@@ -168,4 +169,5 @@ def run_pipeline(
     if frozen and config.mitigate:
         remedy = config.mitigate, config.fairness_limit, design.protected, config.n_seeds
         mitigation = mitigate_sweep(frozen, evidence, trace, *remedy)
-    return Findings(evidence, design.notes, devices, trace, mitigation)
+    spec = trunk if isinstance(trunk, BackboneSpec) else None
+    return Findings(evidence, design.notes, devices, trace, mitigation, spec)

@@ -60,7 +60,7 @@ def read_manifest(path: Path) -> Manifest:
         raise InputError(f"{path} is from a newer release. Upgrade medmicn_short, or choose another out_dir.")
     return manifest
 
-# %% ../../nbs/core/results.ipynb #71a1f505
+# %% ../../nbs/core/results.ipynb #bdc40c18
 _BEGINNINGS = {
     r"report\.html": r'<!doctype html><html lang="en">\n<meta charset="utf-8"><title>.*<style>body\{font:16px/1\.5',
     r"summary\.json": r'\{\n  "format_version": 1,\n(?s:.*)\n  "(provenance|audits)": ',
@@ -82,8 +82,8 @@ _BEGINNINGS = {
 }
 _COMPANIONS = {
     "concept_labels.json": ["concept_labels.csv", "concept_scores.csv"],
-    "model/model.json": ["model/model.safetensors"],
-    "baseline_model/model.json": ["baseline_model/model.safetensors"],
+    "model/model.json": ["model/model.safetensors", "model/model_card.html"],
+    "baseline_model/model.json": ["baseline_model/model.safetensors", "baseline_model/model_card.html"],
 }
 _FIGURES = re.compile(
     r"(card|changed|concept)_\d+|groups_\d+_\w*|attribute_by_class|roc|error_rates|encoding|unfairness_by_encoding|"
@@ -172,12 +172,14 @@ def _set_aside(source: Path, folder: Path, shareable: bool, why: str) -> None:
         shutil.move(source, target)
         logging.getLogger(__name__).warning("%s, so these are now in %s: %s.", why, target, format_list(names, 6))
 
-# %% ../../nbs/core/results.ipynb #ab0db734
+# %% ../../nbs/core/results.ipynb #7cae5c2f
 _COSTLY = ("model", "concept_set", "concept_labels")
 
 
 def _unit(path: Path) -> Path:
     """What `path` is a part of: itself, or a pair of costly files."""
+    if path.name == "model_card.html":  # it goes wherever its model goes
+        return path.with_name("model")
     return path.with_suffix("") if path.stem in _COSTLY else path
 
 

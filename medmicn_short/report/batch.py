@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['Index']
 
-# %% ../../nbs/report/batch.ipynb #51b637af
+# %% ../../nbs/report/batch.ipynb #13b8b409
 from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
 
 from ..core.files import to_jsonable
+from .audit_methods import batch_methods
 from .page import FORMAT_VERSION, RESEARCH_USE, SYNTHETIC, Report, Section
 
-# %% ../../nbs/report/batch.ipynb #78544487
+# %% ../../nbs/report/batch.ipynb #438c28ca
 @dataclass(frozen=True, eq=False, repr=False)
 class Index(Report):
     """The verdicts of many audits."""
@@ -51,5 +52,6 @@ class Index(Report):
                 headline + f"; {len(failed)} failed" * bool(errors),
                 [table, how, *[errors] * bool(errors), RESEARCH_USE],
                 banner=SYNTHETIC * bool(audits.synthetic.eq(True).any() and not audits.synthetic.eq(False).any()),
-            )
+            ),
+            batch_methods(audits),
         ]

@@ -51,7 +51,7 @@ def find_references(text: str) -> list[str]:
     """The full reference of each work that `text` cites, in the order of the alphabet."""
     return [f"{cited}. {work}" for cited, work in REFERENCES.items() if cited in text]
 
-# %% ../../nbs/report/methods.ipynb #ab55a36c
+# %% ../../nbs/report/methods.ipynb #7c389962
 _SOURCES = {
     "nih": "ChestX-ray14, provided by the NIH Clinical Center (https://nihcc.app.box.com/v/ChestXray-NIHCC; "
     "Wang et al., 2017)",
@@ -63,11 +63,11 @@ _SOURCES = {
 }
 
 
-def describe_source(data: CohortRecord) -> str:
-    """Where the images came from, with its citation."""
-    public = [_SOURCES[name] for name in data.sources if name in _SOURCES]
-    source = "the synthetic phantom of medmicn_short" if data.synthetic else next(iter(public), "the study's own data")
-    return source + " and, for testing, a separate cohort" * ("test_table" in data.sources)
+def describe_source(sources: Sequence[str], synthetic: bool) -> str:
+    """Where the images of a cohort with these `sources` came from, with its citation."""
+    public = [_SOURCES[name] for name in sources if name in _SOURCES]
+    source = "the synthetic phantom of medmicn_short" if synthetic else next(iter(public), "the study's own data")
+    return source + " and, for testing, a separate cohort" * ("test_table" in sources)
 
 
 def join_words(items: Iterable[object]) -> str:
@@ -80,7 +80,7 @@ def count_words(count: int, noun: str) -> str:
     """A count with its noun: "1 seed" or "1,200 images"."""
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
-# %% ../../nbs/report/methods.ipynb #fa222ef6
+# %% ../../nbs/report/methods.ipynb #ad0c4c84
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -88,11 +88,12 @@ def size_sentences(data: CohortRecord) -> list[str]:
     """How many images were used, from where, and what their labels were."""
     splits, kind = data.splits.values(), "synthetic " * data.synthetic
     images, patients = sum(one.images for one in splits), sum(one.patients for one in splits)
-    whose = ", each taken as a patient of its own," if images == patients else f" of {patients:,} {kind}patients"
+    whose = ", each taken as a patient of its own," if images == patients else f" of {patients:,} patients"
     counts = [f"{name} ({sum(one.by_class[name] for one in splits):,} images)" for name in data.classes]
     classes = f"The classes were {join_words(counts)}" if len(counts) <= 10 else f"There were {len(counts)} classes"
     positive = f"; {data.classes[-1]} was the positive class" * (len(counts) == 2)
-    return [f"We used {images:,} {kind}images{whose} from {describe_source(data)}.", f"{classes}{positive}."]
+    source = describe_source(data.sources, data.synthetic)
+    return [f"We used {images:,} {kind}images{whose} from {source}.", f"{classes}{positive}."]
 
 
 def split_sentence(data: CohortRecord) -> str:
@@ -137,7 +138,7 @@ def concepts_sentence(count: int, automatic: bool, sources: Sequence[str]) -> st
         origin = "came from SkinCon (Daneshjou, Yuksekgonul et al., 2022)"
     return f"The labels of the {count_words(count, 'concept')} {origin}."
 
-# %% ../../nbs/report/methods.ipynb #884b65e9
+# %% ../../nbs/report/methods.ipynb #3700c7a5
 METHODS = "Methods, for a paper"
 _LIBRARIES = {"python": "Python", "torch": "PyTorch", "timm": "timm", "numpy": "NumPy"}
 _ADVICE = (
@@ -150,7 +151,7 @@ def software_sentence(versions: Mapping[str, str], seed: int | None = None) -> s
     """The software that ran, and the seed if anything was drawn at random."""
     libraries = ", ".join(f"{title} {versions[name]}" for name, title in _LIBRARIES.items() if name in versions)
     seeded = f", with the random seed {seed}" * (seed is not None)
-    return f"The analysis ran in medmicn_short {versions['medmicn_short']} ({libraries}){seeded}."
+    return f"The software was medmicn_short {versions['medmicn_short']}{f' ({libraries})' * bool(libraries)}{seeded}."
 
 
 def methods_section(sentences: Iterable[str], record: Mapping[str, Any]) -> Section:

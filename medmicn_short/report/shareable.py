@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEFT_OUT', 'PLACES', 'IDENTIFIERS', 'find_names', 'Redactor', 'pseudonymise']
 
-# %% ../../nbs/report/shareable.ipynb #5aba8fad
+# %% ../../nbs/report/shareable.ipynb #5811e493
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PureWindowsPath
@@ -15,6 +15,7 @@ import pandas as pd
 
 from ..core.errors import Mention, Private
 from ..data.datasets import DATA_SETS
+from ..data.description import IMAGE_RECORDS
 
 # %% ../../nbs/report/shareable.ipynb #32d0fa1c
 LEFT_OUT = "(left out)"
@@ -86,13 +87,13 @@ class Redactor:
                 public.isetitem(position, column.map(lambda cell: self.text(cell) if isinstance(cell, str) else cell))
         return public
 
-# %% ../../nbs/report/shareable.ipynb #ac614519
+# %% ../../nbs/report/shareable.ipynb #0ed19ed0
 IDENTIFIERS = ("image", "patient")
 
 
 def pseudonymise(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
-    """`tables` with numbered images and patients."""
-    public = dict(tables)
+    """`tables` with numbered images and patients, and without the images' hashes and attributes."""
+    public = {name: table for name, table in tables.items() if name != IMAGE_RECORDS}
     for column in IDENTIFIERS:
         numbers: dict[Any, str] = {}
         for name, table in public.items():

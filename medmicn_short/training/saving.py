@@ -6,7 +6,7 @@
 __all__ = ['MODEL_FORMAT', 'PatientRecord', 'record_patients', 'seen_patients', 'refuse_overlap', 'ModelMetadata', 'save_network',
            'load_network']
 
-# %% ../../nbs/training/saving.ipynb #a9abd5ee
+# %% ../../nbs/training/saving.ipynb #35187092
 import hashlib
 import hmac
 import json
@@ -31,6 +31,7 @@ from ..data.locate import header_patient
 from ..data.pixels import PixelScaling
 from ..models.backbones import Backbone, BackboneSpec
 from ..models.network import ModelConfig, Network
+from .records import ResultRecord, TrainingRecord
 from .trainer import snapshot
 
 # %% ../../nbs/training/saving.ipynb #7d3acf6d
@@ -103,8 +104,9 @@ def refuse_overlap(
         "their images alike, put a prefix before these identifiers, or use `model.forget_identifiers()`."
     )
 
-# %% ../../nbs/training/saving.ipynb #11d16b66
-MODEL_FORMAT = 3  # 2 had no `scaling` and no `patients`; 1 also had no `ModelConfig.offset`, which reads as 0
+# %% ../../nbs/training/saving.ipynb #bd636b3a
+# 3 had no `training` and no `results`; 2 no `scaling` and no `patients`; 1 no `ModelConfig.offset`, which reads as 0
+MODEL_FORMAT = 4
 
 
 class ModelMetadata(BaseModel):
@@ -118,6 +120,8 @@ class ModelMetadata(BaseModel):
     plan: dict[str, Any]  # the settings of training
     history: list[dict[str, float]]
     patients: PatientRecord | None = None
+    training: TrainingRecord | None = None
+    results: list[ResultRecord] = []  # one for each cohort that it was tested on
 
 
 class _Manifest(BaseModel):
