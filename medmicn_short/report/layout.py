@@ -61,13 +61,14 @@ def table_html(table: pd.DataFrame) -> str:
     body = "\n".join(f"<tr>{''.join(map(_cell_html, names, row, longest))}</tr>" for row in rows)
     return f'<table class="{classes}"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>'
 
-# %% ../../nbs/report/layout.ipynb #48ae5876
+# %% ../../nbs/report/layout.ipynb #aa9ce87c
 _DESK = """body{font:16px/1.5 system-ui,sans-serif;max-width:74em;margin:.8em auto 3em;padding:0 1em;color:#222;
 background:#fff;overflow-wrap:break-word}
 h1{font-size:1.55em;line-height:1.2;margin:.5em 0}
 h2{font-size:1.25em;line-height:1.25;margin:1.8em 0 .5em}
 p,li,figcaption{max-width:48rem}
 figure{margin:1.2em 0}img{display:block;max-width:100%}figcaption{font-size:.9em;color:#555}
+.half{display:inline-block;vertical-align:top;width:48%;margin:.6em 1% .6em 0}.half img{width:100%}
 table{border-collapse:collapse;font-size:.9em;line-height:1.35;margin:1em 0;font-variant-numeric:tabular-nums}
 td,th{padding:.3em 1.1em .3em 0;text-align:left;vertical-align:top;border-bottom:1px solid #ddd}
 th{vertical-align:bottom;border-color:#777}
@@ -93,7 +94,7 @@ def _cards(medium: str) -> str:
     }
     return "".join(f".over-{medium} {part}{{{rule}}}" for part, rule in rules.items())
 
-# %% ../../nbs/report/layout.ipynb #a7a6c766
+# %% ../../nbs/report/layout.ipynb #259f47b8
 _PAPER = """body{font-size:10pt;margin:0;padding:0;print-color-adjust:exact}
 p,li,figcaption{max-width:none}table{font-size:8.5pt}a{color:inherit;text-decoration:none}
 h1,h2,h3,summary,.banner{break-after:avoid;break-inside:avoid}figure,tr,pre,nav{break-inside:avoid}img{max-height:20cm}
@@ -104,7 +105,7 @@ _STYLE = f"""{_DESK}{_cards("desk")}
 @media screen and (max-width:72em){{{_cards("paper")}}}
 @media screen and (max-width:56em){{.answers{{display:block}}{_cards("phone")}}}
 @media screen and (max-width:40em){{h1{{font-size:1.3em}}table{{font-size:.85em}}ul{{padding-left:1.2em}}
-.answers{{margin:0 -1rem}}}}
+.answers{{margin:0 -1rem}}.half{{width:100%;margin-right:0}}}}
 @page{{size:A4;margin:16mm;@bottom-center{{content:counter(page);font:9pt system-ui,sans-serif}}}}
 @media print{{{_PAPER}{_cards("paper")}}}"""
 

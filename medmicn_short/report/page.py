@@ -7,7 +7,7 @@ __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Tone', 'Block', 'F
            'ACCESS', 'SYNTHETIC', 'CHECKED', 'Plot', 'draw_intervals', 'Command', 'Answers', 'flatten', 'Section',
            'shareable_section', 'page_html', 'save_page', 'Report', 'check_notes', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/page.ipynb #c7a59f70
+# %% ../../nbs/report/page.ipynb #7fd6f558
 import base64
 import html
 import json
@@ -24,7 +24,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import matplotlib as mpl
 import numpy as np
@@ -71,7 +71,7 @@ def _styled() -> Iterator[None]:
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # the browser draws those
         yield
 
-# %% ../../nbs/report/page.ipynb #383f5942
+# %% ../../nbs/report/page.ipynb #509121e8
 @dataclass(frozen=True)
 class Plot:
     """A figure, and a sentence on how to read it. `draw` fills an empty figure when it is first needed."""
@@ -82,6 +82,7 @@ class Plot:
     size: tuple[float, float] = (7.0, 3.8)
     private: bool = False  # whether it shows a patient's image
     alt: str = ""  # what it shows, for a reader who cannot see it
+    half: bool = False  # whether it takes half of a wide page, beside the next such figure
 
     def _drawn(self) -> Figure:
         with _styled():
@@ -114,7 +115,8 @@ class Plot:
         if phone and self.size[0] > 1.15 * PHONE_WIDTH:
             narrow = f'<source media="screen and (max-width:40em)" srcset="{svg_address(self.render("phone"))}">'
             image = f"<picture>{narrow}{image}</picture>"
-        return f"<figure>{image}<figcaption>{caption}</figcaption></figure>"
+        opening = '<figure class="half">' if self.half else "<figure>"
+        return f"{opening}{image}<figcaption>{caption}</figcaption></figure>"
 
     def _ipython_display_(self) -> None:
         with _styled():
@@ -288,11 +290,12 @@ def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
         for number, table in enumerate(tables, 1):
             write_csv(folder / "tables" / f"{name}_{number}.csv", table)
 
-# %% ../../nbs/report/page.ipynb #9c485f7e
+# %% ../../nbs/report/page.ipynb #08da107f
 class Report(ABC):
     """Sections for people, and a summary and tables for programs."""
 
     provenance: dict[str, Any]
+    private_tables: ClassVar[tuple[str, ...]] = ()  # shareable results keep these in the private folder alone
 
     @property
     @abstractmethod
@@ -364,7 +367,7 @@ def _pages(report: Report, shareable: bool = False) -> list[Section]:
     redactor = _redactor(report)
     return [shareable_section(section, redactor) for section in report.sections]
 
-# %% ../../nbs/report/page.ipynb #4b325af0
+# %% ../../nbs/report/page.ipynb #296eb0d5
 def _save_names(report: Report, staged: Path, folder: Path, inputs: Sequence[str]) -> None:
     """Save the tables that name images or patients, and any record beside them, in the private folder."""
     if named := {name: table for name, table in report.tables.items() if {*IDENTIFIERS} & {*table}}:
@@ -385,6 +388,7 @@ def _save(report: Report, folder: Path, shareable: bool) -> None:
         if shareable:
             _save_names(report, staged, folder, inputs)
             redact = _redactor(report)
+            tables = {name: table for name, table in tables.items() if name not in report.private_tables}
             tables, summary = {name: redact.table(t) for name, t in pseudonymise(tables).items()}, redact.json(summary)
             for path in staged.rglob("*.json"):
                 content = json.loads(path.read_bytes())  # of a model, only the origin can change: the rest predicts
