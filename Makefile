@@ -9,7 +9,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: report test notebooks pytest lint export docs installs
 
 report: $(READY)
-	$(BIN)/papermill nbs/short_sweep.ipynb out.ipynb -p task effusion $(ARGS)
+	@$(BIN)/medmicn-short run short_sweep out.ipynb -p task effusion $(ARGS)
 
 # Checks run side by side, a thread each: more threads than cores slows torch down.
 test: $(READY)

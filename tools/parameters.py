@@ -12,6 +12,7 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from medmicn_short.api.jobs import JOBS
+from medmicn_short.api.namespace import FIRST_HEADING
 from medmicn_short.api.parameters import Parameters
 from medmicn_short.core.options import GROUPS
 
@@ -33,7 +34,7 @@ def literal(value: object) -> str:
 def parameters_cell(job: type[Parameters]) -> str:
     """The source of the cell: each parameter under its group, with its description's first sentence."""
     fields = listed(job)
-    groups = {"Set these first": list(job.first)}
+    groups = {FIRST_HEADING.removeprefix("# "): list(job.first)}
     for name, field in fields.items():
         if name not in job.first:
             groups.setdefault(str(field.title), []).append(name)

@@ -5,8 +5,10 @@
 # %% auto #0
 __all__ = ['main']
 
-# %% ../../nbs/api/cli.ipynb #fc2a84af
+# %% ../../nbs/api/cli.ipynb #ed176839
 import argparse
+import html
+import json
 import re
 import shutil
 import sys
@@ -18,7 +20,7 @@ from typing import Any
 from .notebooks import REPORTS, copy_notebooks, run_report
 from ..core.errors import InputError
 
-# %% ../../nbs/api/cli.ipynb #0920f495
+# %% ../../nbs/api/cli.ipynb #a3bb3521
 _TABLE_OPTIONS = {
     "image": ("COLUMN", "the table's column of image paths; default: image"),
     "patient": ("COLUMN", "its column of patients; default: one with a usual name"),
@@ -32,19 +34,35 @@ def _parameters(given: argparse.Namespace) -> dict[str, Any]:
     return dict(given.p) | {name: value for name in _TABLE_OPTIONS if (value := getattr(given, name, None))}
 
 
+def _answer(folder: Path) -> str:
+    """The headline of the page in `folder`, with any verdict."""
+    summary = json.loads((folder / "summary.json").read_bytes())
+    title = re.search(r"<title>(.*?)</title>", (folder / "report.html").read_text("utf-8"), re.DOTALL)
+    headline = html.unescape(title[1]) if title else ""
+    synthetic = summary.get("cohort", {}).get("synthetic") and "synthetic" not in headline.lower()
+    lines = ["Synthetic data: nothing here is about patients." if synthetic else "", headline]
+    return "\n".join(filter(None, [*lines, summary.get("verdict") and f"Verdict: {summary['verdict']}"]))
+
+
 def _run(given: argparse.Namespace) -> int:
+    from medmicn_short.api.jobs import JOBS
+
     parameters: dict[str, Any] = {"out_dir": f"results/{given.report}"} | _parameters(given)
-    print(f"Running {given.report} into {given.output} ...", file=sys.stderr)
-    run_report(given.report, given.output, parameters | ({"shareable": True} if given.shareable else {}))
-    page = Path(parameters["out_dir"]).expanduser() / "report.html"
+    parameters |= {"shareable": True} if given.shareable else {}
+    if given.output.suffix != ".ipynb":
+        raise InputError(f"The executed notebook's name must end in .ipynb, and {given.output} does not.")
+    (job := JOBS[given.report].from_notebook(parameters)).check_data()
+    print(f"Running {given.report} into {given.output}, in {len(job.steps)} steps.", file=sys.stderr)
+    run_report(given.report, given.output, parameters)
+    page = Path(job.out_dir).expanduser() / "report.html"
     copy = page if given.html is None else Path(given.html or given.output.with_suffix(".html"))
     if copy.resolve() != page.resolve():
         copy.parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(page, copy)
-    print(f"The report is {copy}, and its tables and figures are in {parameters['out_dir']}.")
+    print(f"\n{_answer(page.parent)}\nThe tables and figures are in {job.out_dir}.\nThe page is {copy}")
     return 0
 
-
+# %% ../../nbs/api/cli.ipynb #12a02835
 def _fetch(given: argparse.Namespace) -> int:
     from medmicn_short.data.download import fetch
 
@@ -57,7 +75,7 @@ def _notebooks(given: argparse.Namespace) -> int:
     print(*copy_notebooks(given.folder), sep="\n")
     return 0
 
-# %% ../../nbs/api/cli.ipynb #42e02421
+# %% ../../nbs/api/cli.ipynb #38fdd2e0
 def _data(text: str) -> dict[str, str]:
     """The parameters for one argument: a data set's name, perhaps with its folder, or a path on any system."""
     from medmicn_short.data.datasets import DATA_SETS
@@ -69,15 +87,20 @@ def _data(text: str) -> dict[str, str]:
 
 
 def _audit(given: argparse.Namespace) -> int:
-    from medmicn_short.api.batch import audit_many
     from medmicn_short.api.jobs import ShortSweep
+    from medmicn_short.api.parameters import check_paths
 
-    shared = _parameters(given)
+    shared, datasets = _parameters(given), {text: _data(text) for text in given.data}
     if own := shared.keys() & {"dataset", "table", "task", "attribute", "out_dir"}:
         raise InputError(f"{min(own)} has an argument of its own. Do not give it with -p.")
+    for data in datasets.values():
+        check_paths(data)
     ShortSweep.from_notebook(shared | {"out_dir": given.out_dir})
-    index = audit_many({text: _data(text) for text in given.data}, given.task, given.attribute, given.out_dir, **shared)
-    print(index)
+
+    from medmicn_short.api.batch import audit_many
+
+    index = audit_many(datasets, given.task, given.attribute, given.out_dir, **shared)
+    print(f"\n{index}\nThe page is {Path(given.out_dir, 'report.html')}")
     return int((index.audits.verdict == "failed").any())
 
 # %% ../../nbs/api/cli.ipynb #ad3da99f

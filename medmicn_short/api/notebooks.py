@@ -5,15 +5,17 @@
 # %% auto #0
 __all__ = ['REPORTS', 'report_notebook', 'run_report', 'copy_notebooks']
 
-# %% ../../nbs/api/notebooks.ipynb #1806a046
+# %% ../../nbs/api/notebooks.ipynb #9d698ecd
 import json
 import re
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import medmicn_short
 from ..core.errors import InputError, format_list
+from ..core.screens import STATUS_KEY, Console, Status
 
 # %% ../../nbs/api/notebooks.ipynb #39826c50
 REPORTS = ("short_sweep", "train_micn", "label_concepts", "fairness_report", "tutorial")
@@ -28,14 +30,52 @@ def report_notebook(name: str) -> Path:
     """A report: in the installed package, or else in the repository around it."""
     return _shipped_folder() / f"{name}.ipynb"
 
-# %% ../../nbs/api/notebooks.ipynb #c28a08ed
+# %% ../../nbs/api/notebooks.ipynb #17ebc519
+def _relay(message: Mapping[str, Any], console: Console) -> None:
+    content = message["content"]
+    if status := content.get("metadata", {}).get(STATUS_KEY):
+        console.show(Status(**status))
+    elif message["msg_type"] == "stream" and content["name"] == "stderr":
+        console.write(content["text"])
+
+
+def _engine() -> str:
+    """Register an engine with papermill, and give its name."""
+    import zmq
+    from jupyter_client.manager import KernelManager
+    from papermill.clientwrap import PapermillNotebookClient
+    from papermill.engines import Engine, papermill_engines
+    from traitlets.config import Config
+
+    console, config = Console(sys.stderr), Config()
+    if hasattr(KernelManager, "transport_encryption") and zmq.has("curve"):
+        config.KernelManager.transport_encryption = "auto"
+
+    class Client(PapermillNotebookClient):  # type: ignore[misc]
+        def process_message(self, message: Mapping[str, Any], *rest: Any) -> Any:
+            _relay(message, console)
+            return super().process_message(message, *rest)
+
+    class Relaying(Engine):  # type: ignore[misc]
+        @classmethod
+        def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **_: Any) -> Any:
+            try:
+                return Client(nb_man, kernel_name=kernel_name, config=config).execute()
+            finally:
+                console.write("")
+
+    papermill_engines.register("medmicn_short", Relaying)
+    return "medmicn_short"
+
+# %% ../../nbs/api/notebooks.ipynb #0d5971b6
 def run_report(name: str, output: str | Path, parameters: Mapping[str, Any]) -> None:
-    """Execute a report into the notebook `output`."""
+    """Execute a report into the notebook `output`, and show its steps on standard error."""
     import papermill
 
+    notebook, engine = report_notebook(name), _engine()
     Path(output).parent.mkdir(parents=True, exist_ok=True)
     try:
-        papermill.execute_notebook(report_notebook(name), output, dict(parameters), progress_bar=False)
+        papermill.execute_notebook(notebook, output, dict(parameters), engine_name=engine, progress_bar=False)
     except papermill.PapermillExecutionError as error:
         if error.ename not in ("InputError", "WriteError"):
             raise

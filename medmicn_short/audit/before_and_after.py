@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MitigationResult', 'measure_mitigation', 'mitigate_sweep']
 
-# %% ../../nbs/audit/before_and_after.ipynb #e2c3fbc2
+# %% ../../nbs/audit/before_and_after.ipynb #388e8800
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from .attribution import AttributeTrace
 from .exporting import Exported, FeatureSet
 from .mitigation import MitigatedModel, fit_mitigation, mitigate_by_concepts
 from .verdict import SweepAnalysis
+from ..core.progress import begin, track
 from ..metrics.comparison import compare, compute_measures
 from ..metrics.error_tests import Baseline
 from ..metrics.targets import Targets
@@ -52,7 +53,7 @@ def _alternatives(
     rows = [("baseline", "", False), *((one.method, "; ".join(one.dropped), one is chosen) for one in remedies)]
     return pd.DataFrame(rows, columns=["method", "dropped", "chosen"]).join(measures)
 
-# %% ../../nbs/audit/before_and_after.ipynb #d0429844
+# %% ../../nbs/audit/before_and_after.ipynb #72bf2316
 def mitigate_sweep(
     frozen: FeatureSet,
     evidence: SweepAnalysis,
@@ -76,7 +77,11 @@ def mitigate_sweep(
         remedy, tried = mitigate_by_concepts(
             *task, frozen.concepts, first, protect, limit, *how, fold_carriers=nominees, fold_y_pred=y_pred
         )
-        alternatives = _alternatives(baseline, [*tried, general("subsample"), general("reverse")], remedy, targets)
+        begin("Trying the general remedies")
+        alternatives = _alternatives(
+            baseline, [*tried, *map(general, track(["subsample", "reverse"]))], remedy, targets
+        )
     else:
         remedy = general(method)
+    begin("Measuring the remedy", bar=False)
     return measure_mitigation(remedy, baseline, targets, frozen)._replace(alternatives=alternatives)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['AUC_MARGIN', 'DRAWS', 'Measures', 'measure', 'ModelMetrics', 'evaluate_model']
 
-# %% ../../nbs/audit/measures.ipynb #b08fd0cb
+# %% ../../nbs/audit/measures.ipynb #8f66d111
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .encoding import chance_error, encoding_error, linear_probe
 from .sweep import Sweep
+from ..core.progress import track
 from ..metrics.classification import auc, best_f1_threshold, class_aucs, mean_auc, predict_labels
 from ..metrics.cross_fitting import out_of_fold, split_folds, tune_folds
 from ..metrics.error_tests import judge_predictions
@@ -40,7 +41,7 @@ class Measures:
     baseline_auc: np.ndarray  # (draws,)
     fold_y_pred: tuple[np.ndarray, ...] = ()  # each fold's baseline's predictions for every image
 
-# %% ../../nbs/audit/measures.ipynb #410acf2b
+# %% ../../nbs/audit/measures.ipynb #102bd2e8
 def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Measures:
     """Threshold and filter on validation data; measure on test data."""
     val, test, baseline = sweep.targets.part("val"), sweep.targets.part("test"), sweep.scale == 0
@@ -52,7 +53,7 @@ def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Me
     everyone = np.ones((1, len(test.label)))
     rows = [
         (mean_auc(auc(w)), error(w), unfairness(y_pred, test.label, test.attribute, w))
-        for group in ([everyone], patient_draws(test.patient, DRAWS, rng))
+        for group in ([everyone], track(patient_draws(test.patient, DRAWS, rng, 100), total=-(-DRAWS // 100)))
         for w in group
     ]
     aucs, errors, gaps = map(np.concatenate, zip(*rows, strict=True))

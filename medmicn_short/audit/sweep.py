@@ -6,7 +6,7 @@
 __all__ = ['MAX_MODELS', 'gradient_scales', 'patient_weights', 'seed_streams', 'Sweep', 'probe_outputs', 'make_sweep',
            'join_sweeps', 'check_sweep', 'FittedFold', 'fit_fold', 'sweep_folds', 'run_sweep']
 
-# %% ../../nbs/audit/sweep.ipynb #608872c1
+# %% ../../nbs/audit/sweep.ipynb #9419bc84
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -16,6 +16,7 @@ from torch import Tensor
 
 from .encoding import linear_probe
 from ..core.errors import InputError, format_list
+from ..core.progress import track
 from ..data.splits import SPLITS
 from ..metrics.cross_fitting import out_of_fold, split_folds
 from ..metrics.targets import Targets
@@ -147,7 +148,7 @@ def fit_fold(
         return FittedFold(fold, projection, x, train_concept_stack(*task, concepts[rows], scales, seeds, *weights))
     return FittedFold(fold, projection, x, train_stack(*task, scales, seeds, config or SweepConfig(), *weights))
 
-# %% ../../nbs/audit/sweep.ipynb #dcfb87f9
+# %% ../../nbs/audit/sweep.ipynb #eb80e7f6
 def sweep_folds(
     features: Tensor,
     targets: Targets,
@@ -180,7 +181,7 @@ def sweep_folds(
     """
     check_sweep(targets, n_scales, n_seeds)
     scales, seeds, sweeps, folds = gradient_scales(n_scales), seed_streams(seed, n_seeds), [], []
-    for fold in split_folds(targets):
+    for fold in track(split_folds(targets), "Training the sweep"):
         fitted = fit_fold(features, fold, [*scales, 1], seeds, device, concepts, None, [1] * n_scales + [0], config)
         scores, encoded = fitted.stack.read_out(fitted.x)
         sweeps.append(make_sweep(fold, scales, scores.numpy(), probe_outputs(encoded, fold)))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TUNING_VERSION', 'Trial', 'TrialResult', 'run_trial', 'tuned_sweep']
 
-# %% ../../nbs/audit/tuned_sweep.ipynb #37562529
+# %% ../../nbs/audit/tuned_sweep.ipynb #7eaa0061
 import threading
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
-from tqdm import tqdm
 
 from .sweep import Sweep, gradient_scales, make_sweep, probe_outputs, seed_streams
 from ..core.files import atomic_write, digest, file_digest
+from ..core.progress import track
 from ..core.settings import cache_folder, describe_device, pick_device, seeded
 from ..metrics.targets import Targets
 from ..models.adapters import ModelAdapter
@@ -79,7 +79,7 @@ def _load(path: Path) -> TrialResult | None:
     except (FileNotFoundError, SafetensorError):
         return None
 
-# %% ../../nbs/audit/tuned_sweep.ipynb #ef3466d4
+# %% ../../nbs/audit/tuned_sweep.ipynb #9af42aab
 def tuned_sweep(
     config: FineTuneConfig,
     targets: Targets,
@@ -98,9 +98,7 @@ def tuned_sweep(
     todo = [trial for row in grid for trial in row if trial not in done]
     here = ((trial, run_trial(shared, trial)) for trial in todo)
     finishing = on_cluster(run_trial, shared, todo, scheduler) if scheduler and todo else here
-    for trial, result in tqdm(
-        finishing, "Tuning the sweep", len(done) + len(todo), False, unit="model", initial=len(done)
-    ):
+    for trial, result in track(finishing, total=len(todo), unit="model", initial=len(done)):
         with atomic_write(store / trial.file) as partial:
             save_file({"scores": result.scores, "encoded": result.encoded}, partial, {"device": result.device})
         done[trial] = result

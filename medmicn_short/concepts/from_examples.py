@@ -6,7 +6,7 @@
 __all__ = ['MAX_EXAMPLE_IMAGES', 'MIN_PATIENTS', 'SHUFFLES', 'DIRECTION_FOLDS', 'draw_examples', 'read_examples',
            'usable_examples', 'ConceptDirection', 'fit_direction', 'score_by_examples']
 
-# %% ../../nbs/concepts/from_examples.ipynb #56b4072c
+# %% ../../nbs/concepts/from_examples.ipynb #dea31811
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,12 +17,12 @@ import torch
 from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn import functional as F
-from tqdm import tqdm
 
 from .encoders import POOLINGS, BackbonePatches, Detector, nuisance_whitening, pool
 from .filters import ConceptScores, check_names, prevalence_threshold, two_group_threshold
 from ..core.errors import InputError, format_list, normalise_name
 from ..core.files import file_digest
+from ..core.progress import begin, track
 from ..data.cells import bad_cells, is_missing
 from ..data.cohort import Cohort
 from ..data.extra_tables import match_images
@@ -183,7 +183,7 @@ def fit_direction(
     control = float(np.quantile(aucs[1:], 0.95, method="higher"))
     return ConceptDirection(direction[:, 0], pooling, float(aucs[0]), control, absent, found)
 
-# %% ../../nbs/concepts/from_examples.ipynb #f48a990c
+# %% ../../nbs/concepts/from_examples.ipynb #d4d31a5c
 def score_by_examples(cohort: Cohort, marks: pd.DataFrame, backbone: Backbone, seed: int = 0) -> ConceptScores:
     """Learn each concept of `marks`, and score every image of the cohort."""
     check_names(names := list(marks.concept.unique()), cohort)
@@ -191,13 +191,16 @@ def score_by_examples(cohort: Cohort, marks: pd.DataFrame, backbone: Backbone, s
     sample = cohort.table.image[train].sample(frac=1, random_state=0).tolist()
     encoder = BackbonePatches(backbone, sample, cohort.upright)
     whitening, grid = nuisance_whitening(encoder, sample), encoder.apply_to(sample[:1], torch.clone).shape[1:]
+    begin("Reading the examples")
     rows, images = pd.factorize(marks.image)
     patches = encoder.cached(list(images), lambda patches: patches.flatten(1), grid.numel(), "patches")
     present, patient, fitted = marks.present.to_numpy(), marks.patient.to_numpy(), []
-    for name in tqdm(names, "Learning concepts", leave=False, delay=1):
+    begin("Learning the concepts")
+    for name in track(names, unit="concept"):
         own = (marks.concept == name).to_numpy()
         grids = patches[rows[own]].float().view(-1, *grid)
         fitted.append(fit_direction(grids, present[own], patient[own], whitening, seed))
+    begin("Scoring every image")
     detector = Detector(encoder, torch.stack([one.direction for one in fitted]), [one.pooling for one in fitted])
     scores = pd.DataFrame(detector.scores(cohort.table.image.tolist()).numpy(), cohort.table.index, names)
     at_home, checks = marks.groupby("concept").own.all(), []

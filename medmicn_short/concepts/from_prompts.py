@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['parse_templates', 'nonsense_phrases', 'score_by_prompts']
 
-# %% ../../nbs/concepts/from_prompts.ipynb #34382ed1
+# %% ../../nbs/concepts/from_prompts.ipynb #1a59ff0b
 from collections.abc import Sequence
 
 import numpy as np
@@ -16,6 +16,7 @@ from .filters import ConceptScores, highest, true_labels, two_group_threshold
 from .sets import ConceptSet
 from .vision_language import VisionLanguageModel
 from ..core.errors import InputError, format_list
+from ..core.progress import begin
 from ..data.cohort import Cohort
 from ..metrics.classification import auc
 
@@ -51,7 +52,7 @@ def _judge(
     by_class = [auc(scores, (labels == name).to_numpy()) for name in labels.unique() if labels.nunique() > 1]
     return "any class", 0.5 + np.abs(np.array(by_class or [np.full(len(scores), 0.5)]) - 0.5).max(0)
 
-# %% ../../nbs/concepts/from_prompts.ipynb #b4d1c33c
+# %% ../../nbs/concepts/from_prompts.ipynb #e158f34a
 _JUDGED_IMAGES = 5000
 
 
@@ -62,6 +63,7 @@ def score_by_prompts(
     names, nonsense, table = concepts.names, nonsense_phrases(), cohort.table
     templates = templates or [f"{concepts.modality} showing {{}}"]
     directions = vlm.directions([*names, *nonsense], templates, negated)
+    begin("Scoring every image")
     every = Detector(vlm.encoder, directions, ["whole"] * len(directions)).scores(table.image.tolist()).numpy()
     train = table[table.split == "train"]
     judged = train.sample(min(len(train), _JUDGED_IMAGES), random_state=0)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIZE', 'train_phantom_clip']
 
-# %% ../../nbs/concepts/phantom_clip.ipynb #fc34739c
+# %% ../../nbs/concepts/phantom_clip.ipynb #b47c08ba
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,9 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from torch.nn import functional as F
-from tqdm import trange
 
 from ..core.files import atomic_write, write_json
+from ..core.progress import track
 from ..core.settings import mixed_precision, seeded
 from ..data.images import read_squares
 from ..data.phantom import CONCEPTS, load_phantom
@@ -50,7 +50,7 @@ def _loss(model: Any, squares: Tensor, captions: Tensor, present: Tensor) -> Ten
     best = heat.topk(4, dim=1).values.mean(1)
     return _contrastive_loss(10 * best, present) + 0.3 * _contrastive_loss(200 * heat.mean(1), present)
 
-# %% ../../nbs/concepts/phantom_clip.ipynb #96b39017
+# %% ../../nbs/concepts/phantom_clip.ipynb #f2505b64
 def train_phantom_clip(folder: str | Path, steps: int = 600, seed: int = 0) -> str:
     """Train a small CLIP on synthetic images and captions, and return the name to pass as `vlm`.
 
@@ -72,7 +72,7 @@ def train_phantom_clip(folder: str | Path, steps: int = 600, seed: int = 0) -> s
         model = open_clip.CLIP(**_CONFIG).to(memory_format=torch.channels_last)
         optimiser = torch.optim.AdamW(model.parameters(), weight_decay=0.05, fused=True)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 8e-3, max(steps, 20), pct_start=0.15)
-        for _ in trange(steps, desc="Training a small CLIP", leave=False, delay=1):
+        for _ in track(range(steps), "Training a small CLIP"):
             rows = torch.randint(len(squares), (32,))
             optimiser.zero_grad()
             _loss(model, squares[rows], captions, present[rows]).backward()

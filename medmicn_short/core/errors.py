@@ -10,12 +10,16 @@ import difflib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-# %% ../../nbs/core/errors.ipynb #6f92b226
+# %% ../../nbs/core/errors.ipynb #bbe821ed
 class InputError(ValueError):
     """The input cannot be used as it is.
 
     The message names the file, row or column, and the remedy. It is a `ValueError`, so either name catches it.
     """
+
+    def _render_traceback_(self) -> list[str]:
+        """What IPython shows. The fault is in the input, so our own frames would not help."""
+        return [f"\x1b[31m{type(self).__name__}\x1b[0m: {self}"]
 
 # %% ../../nbs/core/errors.ipynb #75ae7565
 @contextmanager

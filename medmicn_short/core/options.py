@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['GROUPS', 'NameList', 'NumberList', 'option', 'Config', 'with_options', 'RunConfig', 'BackboneConfig', 'LabelReading']
 
-# %% ../../nbs/core/options.ipynb #1b2c9073
+# %% ../../nbs/core/options.ipynb #e3f8e7d5
 import inspect
 import textwrap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import wraps
 from typing import Annotated, Any, ParamSpec, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 from pydantic.fields import FieldInfo
 
-# %% ../../nbs/core/options.ipynb #b543e9be
+from .errors import validate_choice
+
+# %% ../../nbs/core/options.ipynb #3bebdf19
 GROUPS = {
     "data": "The data",
     "table": "Reading your own table",
@@ -34,11 +36,11 @@ GROUPS = {
 }
 
 
-def option(default: Any, group: str, description: str, **limits: Any) -> Any:
-    """A field of a `Config`. `limits` are pydantic's, such as `ge=0`."""
-    return Field(default, title=GROUPS[group], description=description, **limits)
+def option(default: Any, group: str, description: str, choices: Sequence[str] = (), **limits: Any) -> Any:
+    """A field of a `Config`. `choices` are the words that it may be; `limits` are pydantic's, such as `ge=0`."""
+    return Field(default, title=GROUPS[group], description=description, examples=list(choices), **limits)
 
-# %% ../../nbs/core/options.ipynb #84b47d16
+# %% ../../nbs/core/options.ipynb #75b66466
 def _split_commas(value: Any) -> Any:
     parts = str(value).split(",") if isinstance(value, str | int | float) else None
     return value if parts is None else [part.strip() for part in parts if part.strip()]
@@ -57,6 +59,15 @@ class Config(BaseModel):
     def from_keywords(cls, keywords: Mapping[str, Any], **more: Any) -> Self:
         """Those of the keywords that are this config's, unconverted, with defaults for the rest."""
         return cls.model_construct(**{k: v for k, v in {**keywords, **more}.items() if k in cls.model_fields})
+
+    def with_choices(self) -> Self:
+        """A copy in which each option that has `choices` is one of them, in our spelling."""
+        chosen = {
+            name: validate_choice(name, value, declared.examples)
+            for name, declared in type(self).model_fields.items()
+            if declared.examples and (value := getattr(self, name)) is not None
+        }
+        return self.model_copy(update=chosen)
 
 # %% ../../nbs/core/options.ipynb #deb329fc
 _P, _R = ParamSpec("_P"), TypeVar("_R")
@@ -94,7 +105,7 @@ def with_options(*configs: type[Config], only: Collection[str] = ()) -> Callable
 
     return decorate
 
-# %% ../../nbs/core/options.ipynb #bdcfcd4f
+# %% ../../nbs/core/options.ipynb #d5ba9222
 class RunConfig(Config):
     """What every run on images takes."""
 
@@ -108,6 +119,7 @@ class RunConfig(Config):
         "backbone",
         "Images are stretched to a square with this side, in pixels. The default is 128, or less where there is a "
         "`crop`. A ViT needs a multiple of its patch.",
+        ge=1,
     )
     seed: int = option(0, "run", "Fixes the split and the models.", ge=0, lt=2**32)
     device: str | None = option(None, "run", "`cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.")
@@ -123,6 +135,9 @@ class BackboneConfig(RunConfig):
     )
 
 
+_POLICIES = ("drop", "negative", "positive")
+
+
 class LabelReading(Config):
     """How a column of labels is read."""
 
@@ -130,6 +145,11 @@ class LabelReading(Config):
         None, "table", "Which class is positive. By default the classes' names decide, or else you are asked."
     )
     uncertain: str | None = option(
-        None, "table", "What a label of -1 means: `drop`, `negative` or `positive`. By default it is an error."
+        None,
+        "table",
+        "What a label of -1 means: `drop`, `negative` or `positive`. By default it is an error.",
+        _POLICIES,
     )
-    blank: str | None = option(None, "table", "What an empty label means. By default it means the same as -1.")
+    blank: str | None = option(
+        None, "table", "What an empty label means. By default it means the same as -1.", _POLICIES
+    )

@@ -6,18 +6,21 @@
 __all__ = ['SECTION', 'setting', 'folder_setting', 'cache_folder', 'pick_device', 'fast_dtype', 'mixed_precision',
            'describe_device', 'seeded']
 
-# %% ../../nbs/core/settings.ipynb #cfe75894
+# %% ../../nbs/core/settings.ipynb #f2c7cdcf
 import configparser
 import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import platformdirs
-import torch
 
 from .errors import InputError
+
+if TYPE_CHECKING:
+    import torch
 
 # %% ../../nbs/core/settings.ipynb #e3f96ae6
 SECTION = "medmicn_short"
@@ -53,9 +56,11 @@ def cache_folder() -> Path:
     """Where features and phantom images are kept. It is always safe to delete."""
     return folder_setting("cache") or platformdirs.user_cache_path("medmicn_short")
 
-# %% ../../nbs/core/settings.ipynb #b14f365e
+# %% ../../nbs/core/settings.ipynb #2390814c
 def _fault(gpu: str) -> str | None:
     """Why `gpu` cannot compute, if it cannot."""
+    import torch
+
     if not torch.cuda.is_available():
         return "torch cannot start CUDA; the driver may be too old for it"
     try:
@@ -65,8 +70,10 @@ def _fault(gpu: str) -> str | None:
     return None
 
 
-def pick_device(name: str | torch.device | None = None) -> torch.device:
+def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
     """The named or configured device; with neither, a GPU if there is one that works."""
+    import torch
+
     wanted = (setting("device", str(name) if name else None) or "auto").lower()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     available = ["cpu", *(["cuda", *gpus] if gpus else [])]
@@ -81,29 +88,37 @@ def pick_device(name: str | torch.device | None = None) -> torch.device:
         chosen = "cpu"
     return torch.device(chosen)
 
-# %% ../../nbs/core/settings.ipynb #9489f5aa
-def fast_dtype(device: torch.device) -> torch.dtype:
+# %% ../../nbs/core/settings.ipynb #22859b09
+def fast_dtype(device: "torch.device") -> "torch.dtype":
     """The narrowest float that `device` computes natively."""
+    import torch
+
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
-def mixed_precision(device: torch.device) -> torch.autocast:
+def mixed_precision(device: "torch.device") -> "torch.autocast":
     """A context in which convolutions and matrix products use `fast_dtype`."""
+    import torch
+
     dtype = fast_dtype(device)
     return torch.autocast(device.type, None if dtype == torch.float32 else dtype, enabled=dtype != torch.float32)
 
-# %% ../../nbs/core/settings.ipynb #1146d520
-def describe_device(device: torch.device) -> str:
+# %% ../../nbs/core/settings.ipynb #cd9ac7f8
+def describe_device(device: "torch.device") -> str:
     """The device, its hardware and its precision."""
+    import torch
+
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
     return f"{device} ({hardware}, {str(fast_dtype(device)).removeprefix('torch.')})"
 
-# %% ../../nbs/core/settings.ipynb #2dfb9b56
+# %% ../../nbs/core/settings.ipynb #045a19a9
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
     """Seed torch's CPU generator inside the block only."""
+    import torch
+
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield

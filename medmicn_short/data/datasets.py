@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['FINDINGS', 'TASKS', 'ATTRIBUTES', 'DATA_SETS', 'load_nih', 'load_covid_ct', 'load_chest_xray', 'load_ddi',
-           'load_fitzpatrick17k', 'load_wbcatt', 'DataSet', 'load_cohort']
+           'load_fitzpatrick17k', 'load_wbcatt', 'DataSet', 'data_folder', 'load_cohort']
 
-# %% ../../nbs/data/datasets.ipynb #66f715db
+# %% ../../nbs/data/datasets.ipynb #e602fe8a
 import inspect
 import re
 from collections import defaultdict
@@ -24,7 +24,7 @@ from .cells import bad_cells
 from .cohort import Cohort, build_cohort
 from .extra_tables import with_concept_labels
 from .locate import find_file, images_at_hand, index_images, name_key
-from .phantom import load_phantom
+from .phantom import RULES, load_phantom
 from .rows import Roles
 from .splits import SPLITS, assign_splits
 from .tables import find_column, read_table
@@ -238,27 +238,29 @@ def load_wbcatt(root: Path, task: str | None = None, seed: int = 0) -> Cohort:
     cohort = build_cohort("wbcatt", cells, paths, roles, seed=seed, notes=notes, positive=rarer_class(cells[task]))
     return replace(cohort, crop=0.625, upright=False)
 
-# %% ../../nbs/data/datasets.ipynb #604af29d
+# %% ../../nbs/data/datasets.ipynb #6735b0f0
 @dataclass(frozen=True)
 class DataSet:
     """A loader, and what can be known of its cohorts without running it."""
 
     load: Callable[..., Cohort]
+    tasks: tuple[str, ...]
     attributes: tuple[str, ...] = ()
 
 
 DATA_SETS = {
-    "phantom": DataSet(load_phantom, ("age", "sex")),
-    "nih": DataSet(load_nih, ("age", "sex", "view")),
-    "covid_ct": DataSet(load_covid_ct),
-    "chest_xray": DataSet(load_chest_xray),
-    "ddi": DataSet(load_ddi, ("skin_tone",)),
-    "fitzpatrick17k": DataSet(load_fitzpatrick17k, ("skin_tone",)),
-    "wbcatt": DataSet(load_wbcatt),
+    "phantom": DataSet(load_phantom, tuple(RULES), ("age", "sex")),
+    "nih": DataSet(load_nih, TASKS, ("age", "sex", "view")),
+    "covid_ct": DataSet(load_covid_ct, ("covid",)),
+    "chest_xray": DataSet(load_chest_xray, ("pneumonia",)),
+    "ddi": DataSet(load_ddi, ("malignant",), ("skin_tone",)),
+    "fitzpatrick17k": DataSet(load_fitzpatrick17k, ("malignant", *_PARTITIONS), ("skin_tone",)),
+    "wbcatt": DataSet(load_wbcatt, ("label",)),
 }
 
-# %% ../../nbs/data/datasets.ipynb #397932b0
-def _data_folder(name: str, root: str | Path | None) -> Path:
+# %% ../../nbs/data/datasets.ipynb #9f6f7294
+def data_folder(name: str, root: str | Path | None) -> Path:
+    """The folder that is given or configured for a data set. It must exist."""
     folder = folder_setting(f"{name}_dir", root)
     if folder is None or not folder.is_dir():
         problem = f"The folder {folder} does not exist" if folder else f"No folder is set for {name}"
@@ -290,7 +292,7 @@ def load_cohort(
     own = [key for key in inspect.signature(DATA_SETS[name].load).parameters if key not in ("root", "task", "seed")]
     options = {validate_choice(f"option for {name}:", key, own): value for key, value in options.items()}
     if name != "phantom":
-        options["root"] = _data_folder(name, root)
+        options["root"] = data_folder(name, root)
     elif root is not None:
         raise InputError("The phantom is generated and has no folder. Name the data set that the folder holds.")
     cohort = DATA_SETS[name].load(task=task, seed=seed, **options)

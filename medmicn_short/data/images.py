@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PixelWarning', 'with_choices', 'read_image', 'check_images', 'read_and_measure', 'read_squares', 'square_batches']
 
-# %% ../../nbs/data/images.ipynb #97eeb28a
+# %% ../../nbs/data/images.ipynb #f2493b14
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,9 +16,9 @@ from typing import TypeVar, cast
 import numpy as np
 import torch
 from PIL import Image
-from tqdm import tqdm
 
 from ..core.errors import InputError, format_list
+from ..core.progress import track
 from .dicom import OPEN_KINDS, Scan
 from .formats import open_scan, reading
 from medmicn_short.data.pixels import (
@@ -120,11 +120,11 @@ def read_image(
     _warn(doubts)
     return torch.from_numpy(pixels)
 
-# %% ../../nbs/data/images.ipynb #6ed55220
+# %% ../../nbs/data/images.ipynb #6ce964ad
 _Read = TypeVar("_Read")
 
 
-def _read_all(read: Callable[[Path], _Read], paths: Sequence[str | Path]) -> list[_Read]:
+def _read_all(read: Callable[[Path], _Read], paths: Sequence[str | Path], title: str = "") -> list[_Read]:
     """`read` of each file. One error names every file on which it fails."""
 
     def attempt(path: str | Path) -> _Read | InputError:
@@ -135,7 +135,8 @@ def _read_all(read: Callable[[Path], _Read], paths: Sequence[str | Path]) -> lis
             return error
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        results = list(pool.map(attempt, paths))
+        attempts = pool.map(attempt, paths)
+        results = list(track(attempts, title, len(paths)) if title else attempts)
     if errors := [result for result in results if isinstance(result, InputError)]:
         raise InputError(f"Replace these images or remove their rows: {format_list(errors, 100)}.")
     return cast(list[_Read], results)
@@ -143,7 +144,7 @@ def _read_all(read: Callable[[Path], _Read], paths: Sequence[str | Path]) -> lis
 
 def check_images(paths: Sequence[str | Path]) -> None:
     """Raise one error that names every unreadable file, keeping no pixels."""
-    _read_all(lambda file: load_values(open_scan(file)).shape, paths)
+    _read_all(lambda file: load_values(open_scan(file)).shape, paths, "Checking the images")
 
 # %% ../../nbs/data/images.ipynb #2342bb6f
 def read_and_measure(
@@ -168,12 +169,12 @@ def read_squares(paths: Sequence[str | Path], size: int, scaling: PixelScaling =
     """Images as uint8 (n, C, size, size); C is 1 if all are grey. One error names every unreadable file."""
     return read_and_measure(paths, size, scaling, lambda file, shown: None)[0]
 
-# %% ../../nbs/data/images.ipynb #c700c9c9
+# %% ../../nbs/data/images.ipynb #a73f2bbe
 def square_batches(
     paths: Sequence[str | Path], size: int, batch: int, title: str, scaling: PixelScaling = DEFAULT_SCALING
 ) -> Iterator[torch.Tensor]:
     """`read_squares`, for `batch` images at a time, with a progress bar."""
-    for start in tqdm(range(0, len(paths), batch), title, unit="batch", leave=False, delay=1):
+    for start in track(range(0, len(paths), batch), title):
         try:
             squares = read_squares(paths[start : start + batch], size, scaling)
         except InputError:

@@ -7,7 +7,7 @@ __all__ = ['IMAGE_SUFFIXES', 'MASK_SIZE', 'HEADER_FIELDS', 'name_key', 'locate_i
            'find_file', 'images_at_hand', 'folder_table', 'read_mask', 'MaskFiles', 'locate_masks', 'header_patient',
            'with_headers']
 
-# %% ../../nbs/data/locate.ipynb #ea8cdd90
+# %% ../../nbs/data/locate.ipynb #330c8f7c
 import functools
 import os
 import re
@@ -19,12 +19,10 @@ from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pandas as pd
-from torch.nn.functional import adaptive_max_pool2d
 
 from ..core.errors import InputError, format_list, normalise_name, validate_choice
 from .cells import is_missing
 from .dicom import read_dataset
-from .images import PixelWarning, check_images, read_image
 from .splits import SPELLINGS
 from .tables import find_column
 
@@ -38,7 +36,7 @@ def name_key(name: str) -> str:
     stem, dot, suffix = lower.rpartition(".")
     return stem if dot + suffix in IMAGE_SUFFIXES else lower
 
-# %% ../../nbs/data/locate.ipynb #b75da4c2
+# %% ../../nbs/data/locate.ipynb #b7f73d48
 _exists, _is_file, _is_folder = os.path.exists, os.path.isfile, os.path.isdir  # pathlib's raise on an over-long name
 
 
@@ -71,6 +69,8 @@ def locate_images(names: pd.Series, root: Path) -> tuple[pd.Series, list[str]]:
     found = {name: exact.get(name) or candidates(name) for name in names.unique()}
     problems = [f"row {row}: {_fault(name, found[name])}" for row, name in names.items() if len(found[name]) != 1]
     if problems:
+        from medmicn_short.data.images import check_images  # a table is read without torch, which is slow to load
+
         message = f"Looking for images from {root}: {format_list(problems, 100)}. "
         message += "Correct the names or set the image folder."
         try:
@@ -143,19 +143,23 @@ def folder_table(root: Path, image: str, label: str) -> tuple[pd.DataFrame, list
     note = f"{len(files) - len(labelled):,} files were left out: not images, or not in a class's folder."
     return table if splits else table.iloc[:, :2], [note] * (len(labelled) < len(files))
 
-# %% ../../nbs/data/locate.ipynb #db0b77e3
+# %% ../../nbs/data/locate.ipynb #05ac25c0
 MASK_SIZE = 256
 
 
 def read_mask(path: str | Path) -> np.ndarray:
     """A mask image as booleans of shape (MASK_SIZE, MASK_SIZE)."""
+    from torch.nn.functional import adaptive_max_pool2d
+
+    from medmicn_short.data.images import PixelWarning, read_image
+
     with warnings.catch_warnings(action="ignore", category=PixelWarning):  # a mask's range does not matter
         values = read_image(path).amax(0)
     low, high = float(values.min()), float(values.max())
     cut = 0 if low == high else (low + high) / 2 if Path(path).suffix.lower() in (".jpg", ".jpeg") else low
     return (adaptive_max_pool2d(values[None], (MASK_SIZE, MASK_SIZE))[0] > cut).numpy()
 
-# %% ../../nbs/data/locate.ipynb #7b42fc3b
+# %% ../../nbs/data/locate.ipynb #b50965d1
 _BETWEEN_FILES = r"(?:(?<=\.\w{3})|(?<=\.\w{4}))\s*[&|;]\s*"
 
 
@@ -173,6 +177,8 @@ class MaskFiles:
 
 def locate_masks(task: str, cells: pd.Series, images: pd.Series, root: Path) -> tuple[MaskFiles, list[str]]:
     """The masks that `cells` name for the `images`, with paths that start at `root`, and notes."""
+    from medmicn_short.data.images import check_images
+
     names = cells[~is_missing(cells)].map(lambda cell: re.split(_BETWEEN_FILES, cell)).explode()
     if names.empty:
         raise InputError(f"The mask column '{cells.name}' is empty. Fill it in, or leave `mask` out.")

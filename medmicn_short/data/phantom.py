@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DENSITY', 'CONCEPTS', 'RULES', 'SIZE', 'generating_rule', 'Chest', 'draw_chest', 'load_phantom']
 
-# %% ../../nbs/data/phantom.ipynb #a3f8f816
+# %% ../../nbs/data/phantom.ipynb #0ab01706
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -15,10 +15,10 @@ import pandas as pd
 from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit
-from tqdm import tqdm
 
 from ..core.errors import InputError, validate_choice
 from ..core.files import atomic_write, digest
+from ..core.progress import track
 from ..core.settings import cache_folder
 from .cohort import Cohort, build_cohort
 from .pixels import DEFAULT_SCALING
@@ -169,13 +169,13 @@ def draw_chest(chest: Chest) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     picture = picture.clip(0, 1) ** rng.uniform(0.85, 1.15) + 0.012 * rng.standard_normal(x.shape, dtype="float32")
     return (255 * picture.clip(0, 1)).astype("uint8"), masks
 
-# %% ../../nbs/data/phantom.ipynb #f2081045
+# %% ../../nbs/data/phantom.ipynb #921350bf
 def _write_images(chests: list[Chest], key: str) -> list[str]:
     probe, _ = draw_chest(Chest(60, True, dict.fromkeys(CONCEPTS, 0.8), 0, 0))
     folder = cache_folder() / "phantom" / digest(key, probe)
     paths = [folder / f"{index:05}.png" for index in range(len(chests))]
     missing = [(path, chest) for path, chest in zip(paths, chests, strict=True) if not path.exists()]
-    for path, chest in tqdm(missing, "Drawing the phantom", leave=False, delay=1):
+    for path, chest in track(missing, "Drawing the phantom"):
         with atomic_write(path) as partial:
             Image.fromarray(draw_chest(chest)[0]).save(partial, "PNG", compress_level=1)
     return list(map(str, paths))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SEEN', 'measure_network']
 
-# %% ../../nbs/explain/evaluation.ipynb #d1850343
+# %% ../../nbs/explain/evaluation.ipynb #5a8e13e6
 from dataclasses import replace
 
 import numpy as np
@@ -13,13 +13,14 @@ import pandas as pd
 import torch
 
 from ..core.errors import InputError, format_list
+from ..core.progress import begin
 from ..data.cohort import Cohort
 from .assessment import Assessment, assess
 from ..models.network import Network
 from ..training.features import image_vectors
 from ..training.saving import ModelMetadata, seen_patients
 
-# %% ../../nbs/explain/evaluation.ipynb #7d9a1e44
+# %% ../../nbs/explain/evaluation.ipynb #38fa2622
 SEEN = "have an image or an identifier that the model was trained or validated on, so these figures may flatter it."
 
 
@@ -29,6 +30,7 @@ def measure_network(network: Network, origin: ModelMetadata, cohort: Cohort) -> 
     if set(cohort.classes) != set(classes):
         raise InputError(f"The model knows {format_list(classes)}, but the cohort has {format_list(cohort.classes)}.")
     cohort, f = replace(cohort, classes=classes), image_vectors(network, table.image.tolist(), cached=True)
+    begin("Measuring the classifier", bar=False)
     y_proba, test = network.head.infer(f).logits.softmax(1).cpu().numpy(), (table.split == "test").to_numpy()
     predictions = cohort.listed().assign(predicted=np.array(classes)[y_proba.argmax(1)], probability=y_proba.max(1))
     predictions[[f"p_{name}" for name in classes]] = y_proba

@@ -46,7 +46,7 @@ class SweepConfig:
     weight_decay: float = 0.01
     mixed_precision: bool = True  # only where it needs no loss scaling, which would tie the models together
 
-# %% ../../nbs/training/batched.ipynb #1ca057e5
+# %% ../../nbs/training/batched.ipynb #e4ce74e9
 TaskLoss = Callable[[Tensor, Tensor], Tensor]  # representations and their rows, to a loss (seeds, scales)
 
 
@@ -78,8 +78,8 @@ def optimise(
     optimiser = torch.optim.AdamW(groups, config.learning_rate, weight_decay=config.weight_decay, fused=True)
     weight, count = torch.ones(len(x)) if sample_weight is None else sample_weight, config.steps * config.batch_size
     draws = torch.stack([torch.multinomial(weight, count, replacement=True, generator=g) for g in generators])
-    batches, title = draws.to(x.device).split(config.batch_size, 1), "Training the sweep"
-    train_steps(optimiser, batches, compute_loss, lambda step: hold_then_decay(step / config.steps), title=title)
+    batches = draws.to(x.device).split(config.batch_size, 1)
+    train_steps(optimiser, batches, compute_loss, lambda step: hold_then_decay(step / config.steps))
 
 # %% ../../nbs/training/batched.ipynb #ba91995e
 def train_stack(

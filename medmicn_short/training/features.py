@@ -7,7 +7,7 @@ __all__ = ['CACHE_VERSION', 'AUGMENTATIONS', 'weights_digest', 'Store', 'cached_
            'feature_store', 'extract_features', 'own_key', 'own_outputs', 'augmented', 'training_vectors',
            'image_vectors']
 
-# %% ../../nbs/training/features.ipynb #8fa7929a
+# %% ../../nbs/training/features.ipynb #5fec8e2e
 import math
 import uuid
 import warnings
@@ -25,10 +25,10 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn import functional as F
-from tqdm import tqdm
 
 from ..core.errors import InputError, format_list
 from ..core.files import atomic_write, digest, file_digest
+from ..core.progress import track
 from ..core.settings import cache_folder, fast_dtype, mixed_precision
 from ..data.images import check_images, square_batches
 from ..data.pixels import PixelScaling
@@ -83,7 +83,7 @@ class _Lookup:
                 save_file({"digests": digests, "rows": rows[new].contiguous()}, partial)
             self.take(keys, rows)
 
-# %% ../../nbs/training/features.ipynb #093af67f
+# %% ../../nbs/training/features.ipynb #1c42cabc
 def cached_together(
     paths: Sequence[str],
     stores: Sequence[Store],
@@ -97,17 +97,15 @@ def cached_together(
         positions[file_digest(path)].append(position)
     lookups = [_Lookup(store, positions) for store in stores]
     todo = [(key, paths[at[0]]) for key, at in positions.items() if any(key in lookup.wanted for lookup in lookups)]
-    with tqdm(total=len(todo), desc=title, unit="image", leave=False, delay=1) as bar:
-        for start in range(0, len(todo), shard_size):
-            keys, names = zip(*todo[start : start + shard_size], strict=True)
-            try:
-                computed = compute(list(names))
-            except InputError:
-                check_images([name for _, name in todo[start:]])
-                raise
-            for lookup, rows in zip(lookups, computed, strict=True):
-                lookup.save(keys, rows)
-            bar.update(len(keys))
+    for start in track(range(0, len(todo), shard_size), title):
+        keys, names = zip(*todo[start : start + shard_size], strict=True)
+        try:
+            computed = compute(list(names))
+        except InputError:
+            check_images([name for _, name in todo[start:]])
+            raise
+        for lookup, rows in zip(lookups, computed, strict=True):
+            lookup.save(keys, rows)
     return [lookup.rows for lookup in lookups]
 
 

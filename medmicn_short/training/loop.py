@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['warmup_cosine', 'hold_then_decay', 'make_scaler', 'train_steps']
 
-# %% ../../nbs/training/loop.ipynb #605d2987
+# %% ../../nbs/training/loop.ipynb #36e1e423
 import math
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from ..core.progress import track
 from ..core.settings import fast_dtype
 
 # %% ../../nbs/training/loop.ipynb #2dcc8e31
@@ -25,7 +25,7 @@ def hold_then_decay(done: float) -> float:
     """A stack's share of the full learning rate."""
     return min(1, 2 - 2 * done)
 
-# %% ../../nbs/training/loop.ipynb #25b61ec1
+# %% ../../nbs/training/loop.ipynb #ab12a54d
 def make_scaler(device: torch.device) -> torch.amp.GradScaler:
     """A loss scaler, which is on only where mixed precision means fp16."""
     return torch.amp.GradScaler(device.type, enabled=fast_dtype(device) == torch.float16)
@@ -37,7 +37,6 @@ def train_steps(
     compute_loss: Callable[[Tensor], Tensor],
     schedule: Callable[[int], float],
     scaler: torch.amp.GradScaler | None = None,
-    title: str | None = None,
 ) -> list[float]:
     """Take one step of `optimiser` for each batch, and give the loss of each.
 
@@ -53,13 +52,11 @@ def train_steps(
         From a batch's position in `batches` to the share of the full learning rate.
     scaler : torch.amp.GradScaler, optional
         By default the loss is not scaled.
-    title : str, optional
-        The label of a progress bar. By default there is none.
     """
     scheduler, losses = torch.optim.lr_scheduler.LambdaLR(optimiser, schedule), []
     scaler = scaler or torch.amp.GradScaler("cpu", enabled=False)
     with torch.enable_grad():
-        for rows in tqdm(batches, title, leave=False, delay=1) if title else batches:
+        for rows in track(batches):
             loss = compute_loss(rows)
             optimiser.zero_grad()
             scaler.scale(loss).backward()

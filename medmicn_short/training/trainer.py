@@ -6,7 +6,7 @@
 __all__ = ['HEAD_RATE', 'TRAINER_VERSION', 'TrainConfig', 'make_train_config', 'make_training_labels', 'Trainer', 'snapshot',
            'Progress', 'save_checkpoint', 'resume', 'learn_typical', 'fit']
 
-# %% ../../nbs/training/trainer.ipynb #fcaa2904
+# %% ../../nbs/training/trainer.ipynb #86bc9771
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -23,6 +23,7 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError, format_list, validate_choice
 from ..core.files import atomic_write, digest
+from ..core.progress import begin, track
 from ..core.settings import cache_folder, fast_dtype, seeded
 from ..data.cohort import Cohort
 from ..models.adapters import NetworkAdapter
@@ -103,7 +104,7 @@ def _check(table: pd.DataFrame, network: Network) -> None:
     if unknown := [name for name in design.concepts if train[name].isna().all()]:
         raise InputError(f"No training image has a label for {format_list(unknown)}. Label some, or leave it out.")
 
-# %% ../../nbs/training/trainer.ipynb #05683031
+# %% ../../nbs/training/trainer.ipynb #a1b9e4df
 HEAD_RATE = 2e-3
 _REVISION_ROWS = 8192
 
@@ -141,15 +142,12 @@ class Trainer:
             self.revise(order, torch.where(labelled.isnan(), labelled.nanmean(0), labelled))
         batches = order.tensor_split(math.ceil(len(order) / self.config.batch_size))
         self.network.train()
-        title = f"Epoch {index + 1} of {epochs}"
-        train_loss, scores = _learn(self, batches, lambda n: (index + (n + 0.5) / len(batches)) / epochs, title)
+        train_loss, scores = _learn(self, batches, lambda n: (index + (n + 0.5) / len(batches)) / epochs)
         self.revise(order, scores)
         return {"epoch": index + 1, "train_loss": train_loss} | _validate(self)
 
-# %% ../../nbs/training/trainer.ipynb #fe2da21a
-def _learn(
-    trainer: Trainer, batches: Sequence[Tensor], done: Callable[[int], float], title: str | None = None
-) -> tuple[float, Tensor]:
+# %% ../../nbs/training/trainer.ipynb #b5c299b2
+def _learn(trainer: Trainer, batches: Sequence[Tensor], done: Callable[[int], float]) -> tuple[float, Tensor]:
     """Take a step for each batch. Gives the mean loss, and the concept scores (n, concepts) that were used."""
     head, scores = trainer.network.head, []
 
@@ -160,9 +158,7 @@ def _learn(
         scores.append(output.concepts.detach())
         return trainer.loss(output, trainer.labels[rows], concepts) + head.penalty()
 
-    losses = train_steps(
-        trainer.optimiser, batches, compute_loss, lambda n: warmup_cosine(done(n)), trainer.scaler, title
-    )
+    losses = train_steps(trainer.optimiser, batches, compute_loss, lambda n: warmup_cosine(done(n)), trainer.scaler)
     return float(np.mean(losses)), torch.cat(scores)
 
 
@@ -219,7 +215,7 @@ def resume(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> Pr
             optimiser.state[parameter][key] = moment
     return Progress(history, under("best/"))
 
-# %% ../../nbs/training/trainer.ipynb #44164e3a
+# %% ../../nbs/training/trainer.ipynb #b9847e7e
 TRAINER_VERSION = 2  # part of the checkpoint's key; raise it when training changes
 
 
@@ -253,10 +249,13 @@ def fit(network: Network, cohort: Cohort, config: TrainConfig) -> pd.DataFrame:
     _check(seen.table, network)
     settings = [TRAINER_VERSION, config.as_stored(), asdict(network.design), asdict(network.backbone.spec)]
     key = digest(settings, weights_digest(network), str(fast_dtype(network.device)), seen.fingerprint())
+    begin("Preparing the images")
     path, trainer = cache_folder() / "training" / f"{key}.safetensors", Trainer(network, seen.table, config)
     progress = resume(path, network, trainer.optimiser)
-    while len(progress.history) < config.epochs and _epochs_since_best(progress) < max(3, config.epochs // 3):
-        index = len(progress.history)
+    begin("Training the classifier")
+    for index in track(range(done := len(progress.history), config.epochs), "Training", unit="epoch", initial=done):
+        if _epochs_since_best(progress) >= max(3, config.epochs // 3):
+            break
         with seeded(int(digest(config.seed, index)[:8], 16)), torch.enable_grad():
             progress.history.append(trainer.epoch(index))
         if not math.isfinite(progress.history[-1]["val_loss"]):
