@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['audit_cohort', 'shortcut_test', 'audit_scores']
 
-# %% ../../nbs/api/audit.ipynb #4778980e
+# %% ../../nbs/api/audit.ipynb #9875cb4c
 import time
 from dataclasses import replace
 from functools import partial
@@ -16,13 +16,14 @@ import torch
 
 from .every_column import audit_every_column
 from .results import Audit, ScoreAudit, wrap_findings
-from ..audit.config import DEFAULT_AUDIT, AuditConfig, means_all
+from ..audit.config import DEFAULT_AUDIT, AuditConfig, audit_steps, means_all
 from ..audit.inputs import make_audit_metadata
 from ..audit.pipeline import Findings, Study, design_sweep, prepare_study, run_pipeline
 from ..audit.score_check import check_scores, run_model
 from ..core.errors import InputError
 from ..core.files import digest
 from ..core.options import LabelReading, with_options
+from ..core.progress import begin, plan
 from ..data.cohort import Cohort
 from ..data.scores import array_cohort, as_features, as_scores, get_name, named_columns
 from ..data.tables import same_index
@@ -32,15 +33,17 @@ from ..report.commands import name_objects, record_call
 from ..report.outline import describe_models, reading_section
 from ..report.page import AUTOMATIC, check_notes, provenance
 
-# %% ../../nbs/api/audit.ipynb #27922505
+# %% ../../nbs/api/audit.ipynb #584a7113
 def _check(study: Study, scores: np.ndarray, features: np.ndarray | None, access: str) -> ScoreAudit:
     asked: dict[str, Any] = {"threshold": study.config.threshold, "seed": study.config.seed, "cautions": study.cautions}
+    begin("Testing your model", bar=False)
     check = check_scores(study.cohort, study.targets, scores, features, study.questions, access=access, **asked)
     return ScoreAudit(**vars(check))
 
 
 def _audit_own(study: Study, own: ModelAdapter) -> tuple[Findings, ScoreAudit | None]:
     cohort, design, notes = study.cohort, design_sweep(study), tuple(check_notes(study.cohort))
+    begin("Running your model")
     run = run_model(own, cohort.table.image.tolist(), cohort.classes, study.device)
     features = run.features if run.features.shape[1] else None
     subject = make_audit_metadata(cohort, describe_models(study.config.depth, own.title))
@@ -58,6 +61,7 @@ def _audit_own(study: Study, own: ModelAdapter) -> tuple[Findings, ScoreAudit | 
         reading=reading_section(own, run, cohort, study.targets),
         binding={"model": run.model, "scaling": cohort.scaling},
     )
+    _ = check.result.test  # it is computed when it is first read, and belongs to this step
     return run_pipeline(study, design, subject, features, own, check.result), check
 
 # %% ../../nbs/api/audit.ipynb #31274e7a
@@ -70,7 +74,7 @@ def _audit_backbone(study: Study) -> Findings:
     notes = *check_notes(cohort), *([AUTOMATIC] if head and cohort.automatic_concepts else [])
     return run_pipeline(study, design, replace(subject, notes=notes), trunk=spec)
 
-# %% ../../nbs/api/audit.ipynb #5afd45a0
+# %% ../../nbs/api/audit.ipynb #1eff370e
 @with_options(AuditConfig)
 def audit_cohort(
     cohort: Cohort, attribute: str = DEFAULT_AUDIT.attribute, *, own: ModelAdapter | None = None, **options: Any
@@ -96,13 +100,15 @@ def audit_cohort(
     if means_all(attribute) and attribute not in cohort.attributes:
         return audit_every_column(cohort, config, partial(audit_cohort, own=own, **options))
     study = prepare_study(cohort, config, own)
-    findings, check = _audit_own(study, own) if own else (_audit_backbone(study), None)
-    settings = {"dataset": cohort.name, "task": cohort.task, **vars(study.config)}
-    settings |= {"own": own.title, "backbone": None} if own else {"own": None}
-    record = provenance(settings, study.cohort.fingerprint(), study.device, started)
-    record["device"] = "; ".join(findings.devices) or record["device"]
-    record_call(record, "ms.audit_cohort", {"attribute": attribute, **options}, ["cohort", *name_objects(own=own)])
-    return wrap_findings(study, findings, record, check)
+    with plan(audit_steps(study.config, own=own is not None)):
+        findings, check = _audit_own(study, own) if own else (_audit_backbone(study), None)
+        begin("Measuring each group of patients", bar=False)
+        settings = {"dataset": cohort.name, "task": cohort.task, **vars(study.config)}
+        settings |= {"own": own.title, "backbone": None} if own else {"own": None}
+        record = provenance(settings, study.cohort.fingerprint(), study.device, started)
+        record["device"] = "; ".join(findings.devices) or record["device"]
+        record_call(record, "ms.audit_cohort", {"attribute": attribute, **options}, ["cohort", *name_objects(own=own)])
+        return wrap_findings(study, findings, record, check)
 
 # %% ../../nbs/api/audit.ipynb #8931830c
 _SWEEP = ["top_k", "n_scales", "n_seeds", "min_auc", "cross_fit", "threshold", "margin"]
@@ -113,7 +119,7 @@ def _rows(values: np.ndarray, study: Study) -> np.ndarray:
     """Those rows of the user's array that the study kept. If that is all of them, nothing is copied."""
     return values if len(values) == len(study.cohort) else values[study.cohort.table.image.astype(int)]
 
-# %% ../../nbs/api/audit.ipynb #d76d3a1e
+# %% ../../nbs/api/audit.ipynb #1876d96f
 @with_options(AuditConfig, LabelReading, only=[*_READING, *_SWEEP, "device"])
 def shortcut_test(
     features: Any,
@@ -159,17 +165,19 @@ def shortcut_test(
     given = None if scores is None else as_scores(scores, cohort.classes, len(x))
     study = prepare_study(cohort, config, scored=given is not None)
     x, design = _rows(x, study), design_sweep(study)
-    check = None if given is None else _check(study, _rows(given, study), x, "embeddings")
-    subject = make_audit_metadata(study.cohort, "small models trained on the embeddings given, which stay frozen")
-    subject = replace(subject, access="embeddings")
-    findings = run_pipeline(study, design, subject, torch.tensor(x), check=check.result if check else None)
-    settings = {key: getattr(config, key) for key in [*_SWEEP, "seed"]}
-    record = provenance(settings, digest(x, study.cohort.table.to_csv()), study.device, started)
-    objects = ["features", "label", "attribute", *name_objects(patient=patient, split=split, scores=scores)]
-    record_call(
-        record, "ms.shortcut_test", {"attribute_name": attribute_name, "seed": seed or None, **options}, objects
-    )
-    return wrap_findings(study, findings, record, check)
+    with plan(audit_steps(study.config, images=False, own=given is not None)):
+        check = None if given is None else _check(study, _rows(given, study), x, "embeddings")
+        subject = make_audit_metadata(study.cohort, "small models trained on the embeddings given, which stay frozen")
+        subject = replace(subject, access="embeddings")
+        findings = run_pipeline(study, design, subject, torch.tensor(x), check=check.result if check else None)
+        begin("Measuring each group of patients", bar=False)
+        settings = {key: getattr(config, key) for key in [*_SWEEP, "seed"]}
+        record = provenance(settings, digest(x, study.cohort.table.to_csv()), study.device, started)
+        objects = ["features", "label", "attribute", *name_objects(patient=patient, split=split, scores=scores)]
+        record_call(
+            record, "ms.shortcut_test", {"attribute_name": attribute_name, "seed": seed or None, **options}, objects
+        )
+        return wrap_findings(study, findings, record, check)
 
 # %% ../../nbs/api/audit.ipynb #dbaf792d
 @with_options(AuditConfig, LabelReading, only=["margin", "threshold", *_READING])

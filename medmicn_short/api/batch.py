@@ -5,19 +5,21 @@
 # %% auto #0
 __all__ = ['audit_many']
 
-# %% ../../nbs/api/batch.ipynb #1738af35
+# %% ../../nbs/api/batch.ipynb #d09fb0ee
 import itertools
 import json
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import papermill
 from pydantic import TypeAdapter
-from tqdm import tqdm
 
-from .notebooks import report_notebook
+from .notebooks import run_report
+from ..core.errors import InputError
+from ..core.progress import progress_is_off
 from ..core.results import private_folder
 from ..data.datasets import DATA_SETS
 from ..metrics.multiple_testing import adjust_verdicts
@@ -27,14 +29,12 @@ from ..report.batch import Index
 def _folder_name(number: int, title: str, task: str | None, attribute: str) -> str:
     return re.sub(r"[^\w-]+", "_", f"{number:02}-{Path(title).stem}-{task or 'default'}-{attribute}")[:100]
 
-# %% ../../nbs/api/batch.ipynb #bd648cc0
+# %% ../../nbs/api/batch.ipynb #7827790e
 def _audit(folder: Path, parameters: Mapping[str, Any], shareable: bool) -> dict[str, Any]:
     notebook = (private_folder(folder) if shareable else folder) / "out.ipynb"  # it holds the parameters
-    notebook.parent.mkdir(parents=True, exist_ok=True)
-    given = {**parameters, "out_dir": str(folder)}
     try:
-        papermill.execute_notebook(report_notebook("short_sweep"), notebook, given, progress_bar=False)
-    except (papermill.PapermillExecutionError, RuntimeError) as error:  # the second: its kernel died
+        run_report("short_sweep", notebook, {**parameters, "out_dir": str(folder)})
+    except (InputError, papermill.PapermillExecutionError, RuntimeError) as error:  # the last: its kernel died
         return {
             "verdict": "failed",
             "error": "See its out.ipynb." if shareable else str(getattr(error, "evalue", error)),
@@ -55,9 +55,11 @@ def audit_many(
     combinations = list(dict.fromkeys(itertools.product(datasets, tasks, attributes)))
     shareable = TypeAdapter(bool).validate_python(parameters.get("shareable", False))
     Index(adjust_verdicts(runs)).save(root, shareable)  # an earlier batch's index must not stand beside these audits
-    for number, (title, task, attribute) in enumerate(tqdm(combinations, "Audits"), 1):
+    for number, (title, task, attribute) in enumerate(combinations, 1):
         shown = f"data {list(datasets).index(title) + 1}" if shareable and title not in DATA_SETS else title
         name = _folder_name(number, shown, task, attribute)
+        if not progress_is_off():
+            print(f"Audit {number} of {len(combinations)}: {name}", file=sys.stderr)
         result = _audit(root / name, {**parameters, **datasets[title], "task": task, "attribute": attribute}, shareable)
         about = {"dataset": shown, "task": task or "(default)", "folder": name}
         runs += [one | about for one in result.get("audits", [result | {"attribute": attribute}])]  # `all` gives many

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'with_every_column', 'ColumnAudits', 'audit_every_column']
 
-# %% ../../nbs/api/every_column.ipynb #a8a7706b
+# %% ../../nbs/api/every_column.ipynb #2a5509d1
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -16,9 +16,10 @@ import pandas as pd
 
 from .results import Audit
 from ..audit.columns import column_candidates
-from ..audit.config import AuditConfig
+from ..audit.config import EVERY_COLUMN, AuditConfig
 from ..core.errors import InputError, format_list
 from ..core.files import WriteError, to_jsonable
+from ..core.progress import begin, plan, track
 from ..data.attribute import MAX_GROUPS, usual_kind
 from ..data.cohort import Cohort
 from ..metrics.cohort_subgroups import make_fairness_options
@@ -88,7 +89,7 @@ class ColumnAudits(Audit):
         each = {name: alone(name) for name in self.index.attribute}
         return every_column_sections(self.index, each, self.set_aside, self.provenance)
 
-# %% ../../nbs/api/every_column.ipynb #61119aa5
+# %% ../../nbs/api/every_column.ipynb #24869bd2
 def _index(cohort: Cohort, audits: Mapping[str, Audit]) -> pd.DataFrame:
     about = {"dataset": cohort.name, "task": cohort.task, "synthetic": cohort.synthetic}
     index = adjust_verdicts([audit.summary | about | {"attribute": name} for name, audit in audits.items()])
@@ -96,6 +97,7 @@ def _index(cohort: Cohort, audits: Mapping[str, Audit]) -> pd.DataFrame:
     return index.sort_values(["rank", "p_value"], ignore_index=True).drop(columns=["rank", "folder", "error"])
 
 
+@plan([EVERY_COLUMN])
 def audit_every_column(cohort: Cohort, config: AuditConfig, audit: Callable[[Cohort, str], Audit]) -> ColumnAudits:
     """Call `audit` for each usable column of `cohort`, and correct the verdicts."""
     if config.mitigate or config.resample != "none" or config.attribute_kind:
@@ -103,7 +105,8 @@ def audit_every_column(cohort: Cohort, config: AuditConfig, audit: Callable[[Coh
     started, (cohort, set_aside) = time.perf_counter(), with_every_column(cohort)
     questions = make_fairness_options(cohort.attributes, config.adjust_for, config.stratify_by, config.margin)
     audits, failed = dict[str, Audit](), dict[str, str]()
-    for name in cohort.attributes:
+    begin(EVERY_COLUMN)
+    for name in track(cohort.attributes, unit="column"):
         needed: Sequence[str] = list(dict.fromkeys([name, *questions.confounders]))
         try:
             audits[name] = audit(replace(cohort, attributes=tuple(needed)), name)

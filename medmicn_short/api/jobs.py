@@ -5,42 +5,58 @@
 # %% auto #0
 __all__ = ['JOBS', 'ShortSweep', 'TrainMicn', 'LabelConcepts', 'FairnessReport']
 
-# %% ../../nbs/api/jobs.ipynb #8609c6a3
-import time
+# %% ../../nbs/api/jobs.ipynb #0459d77e
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
+from pydantic import PrivateAttr
 
-from .audit import audit_cohort
-from .classifier import ClassifierConfig, train_classifier
-from .evaluation import Evaluation, evaluate_classifier
-from .fairness import Fairness, FairnessConfig, assess_fairness
-from .labelling import Labelling, LabellingConfig, label_concepts
-from .own import audit_model
-from .parameters import Parameters, cohort_for, out_dir_option
-from .results import Audit
-from ..audit.config import AuditConfig, OwnModelConfig, means_all
-from ..audit.inputs import drop_unknown
-from ..concepts.from_examples import draw_examples
-from ..concepts.generate import generate_concepts
-from ..concepts.sets import ConceptSet, shipped_set_for
+from medmicn_short.api.configs import (
+    EVALUATION_STEPS,
+    FAIRNESS_STEPS,
+    TRAINING_STEPS,
+    ClassifierConfig,
+    FairnessConfig,
+    LabellingConfig,
+    labelling_steps,
+)
+from .job import Job
+from .parameters import is_small_file, out_dir_option
+from medmicn_short.audit.config import (
+    DEFAULT_AUDIT,
+    EVERY_COLUMN,
+    AuditConfig,
+    OwnModelConfig,
+    audit_steps,
+    check_choices,
+    check_conflicts,
+    means_all,
+)
+from ..concepts.sets import ConceptSet, load_concept_set, shipped_set_for
 from ..core.errors import InputError, normalise_name, validate_choice
 from ..core.options import NameList, RunConfig, option
+from ..core.progress import begin
 from ..core.results import safekeeping
 from ..data.cohort import Cohort, class_titles
 from ..data.extra_tables import with_test_table
 from ..data.findings import saved_findings, with_findings
 from ..data.scores import read_score_table
-from ..metrics.cohort_subgroups import make_fairness_options
 
-# %% ../../nbs/api/jobs.ipynb #4cd37262
+if TYPE_CHECKING:
+    from medmicn_short.api.evaluation import Evaluation
+    from medmicn_short.api.fairness import Fairness
+    from medmicn_short.api.labelling import Labelling
+    from medmicn_short.api.results import Audit
+
+# %% ../../nbs/api/jobs.ipynb #a9ba4e09
 def _distinct(*names: str | None) -> list[str]:
     return list({normalise_name(name): name for name in names if name}.values())
 
 
-class ShortSweep(OwnModelConfig, AuditConfig, Parameters):
+class ShortSweep(OwnModelConfig, AuditConfig, Job):
     """The parameters of `short_sweep.ipynb`."""
 
     usual_dataset: ClassVar[str | None] = "nih"
@@ -55,27 +71,45 @@ class ShortSweep(OwnModelConfig, AuditConfig, Parameters):
     )
     out_dir: str = out_dir_option("results/short_sweep")
 
-    def run(self) -> Audit:
-        """Audit, and save to `out_dir`."""
+    def check(self) -> None:
+        super().check()
         own = self.model_dump(include=set(OwnModelConfig.model_fields), exclude_none=True)
         if own and not self.checkpoint:
             raise InputError(f"`{min(own)}` describes your own model. Give its `checkpoint` too.")
-        wanted = _distinct(
-            None if means_all(self.attribute) else self.attribute, *self.adjust_for or [], self.stratify_by
-        )
-        started, cohort, options = time.perf_counter(), cohort_for(self, wanted), self.arguments_of(audit_cohort)
-        if self.test_table:
-            attributes = [validate_choice("attribute", name, cohort.attributes) for name in wanted]
-            reading = self.model_dump(include={"image", "patient", "mask", "where", "blank"}, exclude_none=True)
-            cohort = with_test_table(cohort, self.test_table, attributes, self.uncertain, **reading)
-        if not self.checkpoint:
-            return self.deliver(audit_cohort(cohort, **options), started)
-        saved = Path(self.checkpoint).expanduser()
-        model, weights = (saved, None) if saved.is_dir() else (self.backbone, saved)
-        return self.deliver(audit_model(model, cohort, weights=weights, **own, **options), started)
+        check_conflicts(check_choices(self), (), own=bool(self.checkpoint))
 
-# %% ../../nbs/api/jobs.ipynb #c2c39089
-class TrainMicn(ClassifierConfig, Parameters):
+    def wanted(self) -> list[str]:
+        attribute = None if means_all(self.attribute) else self.attribute
+        return _distinct(attribute, *self.adjust_for or [], self.stratify_by)
+
+    def own_steps(self) -> Sequence[str]:
+        return [EVERY_COLUMN] if means_all(self.attribute) else audit_steps(self, own=bool(self.checkpoint))
+
+    def load(self) -> Cohort:
+        cohort = super().load()
+        if not self.test_table:
+            return cohort
+        attributes = [validate_choice("attribute", name, cohort.attributes) for name in self.wanted()]
+        reading = self.model_dump(include={"image", "patient", "mask", "where", "blank"}, exclude_none=True)
+        return with_test_table(cohort, self.test_table, attributes, self.uncertain, **reading)
+
+    def run(self) -> "Audit":
+        """Audit, and save to `out_dir`."""
+        with self.working() as (cohort, started):
+            from medmicn_short.api.audit import audit_cohort
+            from medmicn_short.api.own import audit_model
+
+            options = self.arguments_of(audit_cohort)
+            if not self.checkpoint:
+                return self.deliver(audit_cohort(cohort, **options), started)
+            begin("Running your model")
+            options |= self.model_dump(include=set(OwnModelConfig.model_fields), exclude_none=True)
+            saved = Path(self.checkpoint).expanduser()
+            model, weights = (saved, None) if saved.is_dir() else (self.backbone, saved)
+            return self.deliver(audit_model(model, cohort, weights=weights, **options), started)
+
+# %% ../../nbs/api/jobs.ipynb #60dd10d6
+class TrainMicn(ClassifierConfig, Job):
     """The parameters of `train_micn.ipynb`."""
 
     first = ("table", "task", "concepts")
@@ -83,16 +117,42 @@ class TrainMicn(ClassifierConfig, Parameters):
     attributes: NameList = option(None, "data", "Columns for the subgroup table. The default is the data set's.")
     out_dir: str = out_dir_option("results/train_micn")
 
-    def run(self) -> Evaluation:
-        """Train, evaluate, and save to `out_dir`."""
-        started, cohort = time.perf_counter(), cohort_for(self, self.attributes or [])
-        model = train_classifier(cohort, **self.arguments_of(train_classifier))
-        with safekeeping(self.out_dir, self.shareable) as place:
-            model.save(place / "model")
-            return self.deliver(evaluate_classifier(model, cohort), started)
+    def wanted(self) -> list[str]:
+        return self.attributes or []
 
-# %% ../../nbs/api/jobs.ipynb #810022de
-class LabelConcepts(LabellingConfig, Parameters):
+    def own_steps(self) -> Sequence[str]:
+        return [*TRAINING_STEPS, *EVALUATION_STEPS]
+
+    def run(self) -> "Evaluation":
+        """Train, evaluate, and save to `out_dir`."""
+        with self.working() as (cohort, started):
+            from medmicn_short.api.classifier import train_classifier
+            from medmicn_short.api.evaluation import evaluate_classifier
+
+            model = train_classifier(cohort, **self.arguments_of(train_classifier))
+            with safekeeping(self.out_dir, self.shareable) as place:
+                model.save(place / "model")
+                return self.deliver(evaluate_classifier(model, cohort), started)
+
+# %% ../../nbs/api/jobs.ipynb #d3c7a229
+_ASKING = "Asking the language model"
+
+
+def _ask_for_concepts(job: "LabelConcepts", llm: str, cohort: Cohort) -> ConceptSet:
+    from medmicn_short.concepts.generate import generate_concepts
+
+    begin(_ASKING)
+    titles, shipped = class_titles(cohort.task, cohort.classes), shipped_set_for(cohort)
+    train = cohort.table[cohort.table.split == "train"]
+    pictures = {
+        title: train.image[train.label == label][: job.llm_images].tolist()
+        for label, title in zip(cohort.classes, titles, strict=True)
+    }
+    modality = job.modality or (shipped.modality if shipped else "medical image")
+    return generate_concepts(titles, llm, job.llm_url, modality, pictures, scaling=cohort.scaling)
+
+# %% ../../nbs/api/jobs.ipynb #0f3f7585
+class LabelConcepts(LabellingConfig, Job):
     """The parameters of `label_concepts.ipynb`."""
 
     first = ("table", "task", "examples")
@@ -111,34 +171,50 @@ class LabelConcepts(LabellingConfig, Parameters):
     )
     out_dir: str = out_dir_option("results/label_concepts")
 
-    def _generated(self, llm: str, cohort: Cohort) -> ConceptSet:
-        titles, shipped = class_titles(cohort.task, cohort.classes), shipped_set_for(cohort)
-        train = cohort.table[cohort.table.split == "train"]
-        pictures = {
-            title: train.image[train.label == label][: self.llm_images].tolist()
-            for label, title in zip(cohort.classes, titles, strict=True)
-        }
-        modality = self.modality or (shipped.modality if shipped else "medical image")
-        return generate_concepts(titles, llm, self.llm_url, modality, pictures, scaling=cohort.scaling)
-
-    def run(self) -> Labelling:
-        """Choose the concepts, label the images, and save to `out_dir`."""
+    def check(self) -> None:
+        super().check()
         for pair in [("concept_set", "llm"), ("examples", "n_examples")]:
             if all(getattr(self, name) for name in pair):
                 raise InputError(f"Give `{pair[0]}` or `{pair[1]}`, not both.")
         if not self.llm and (self.llm_url or self.llm_images or self.modality):
             raise InputError("`llm_url`, `llm_images` and `modality` are for a language model. Name it as `llm`.")
-        started, cohort, arguments = time.perf_counter(), cohort_for(self), self.arguments_of(label_concepts)
-        with safekeeping(self.out_dir, self.shareable) as place:
-            if generated := self._generated(self.llm, cohort) if self.llm else None:
+        if self.concept_set:
+            load_concept_set(self.concept_set)
+
+    def own_steps(self) -> Sequence[str]:
+        return [_ASKING] * bool(self.llm) + labelling_steps(bool(self.examples or self.n_examples))
+
+    def run(self) -> "Labelling":
+        """Choose the concepts, label the images, and save to `out_dir`."""
+        with self.working() as (cohort, started), safekeeping(self.out_dir, self.shareable) as place:
+            from medmicn_short.api.labelling import label_concepts
+            from medmicn_short.concepts.from_examples import draw_examples
+
+            arguments = self.arguments_of(label_concepts)
+            if generated := _ask_for_concepts(self, self.llm, cohort) if self.llm else None:
                 generated.save(place / "concept_set.json")
                 arguments["concept_set"] = generated
             if self.n_examples:
                 arguments["examples"] = draw_examples(cohort, self.n_examples, self.seed)
             return self.deliver(replace(label_concepts(cohort, **arguments), generated=generated), started)
 
-# %% ../../nbs/api/jobs.ipynb #f11887ee
-class FairnessReport(FairnessConfig, Parameters):
+# %% ../../nbs/api/jobs.ipynb #fdb14ef9
+def _score_by_small_model(job: "FairnessReport", cohort: Cohort) -> tuple[Cohort, np.ndarray]:
+    from medmicn_short.api.audit import audit_cohort
+    from medmicn_short.audit.inputs import drop_unknown
+
+    names = cohort.attributes
+    if job.attributes:
+        names = tuple(validate_choice("attribute", name, names) for name in job.wanted())
+    audit = audit_cohort(cohort, *names[:1], n_scales=3, n_seeds=1, **job.model_dump(include={*RunConfig.model_fields}))
+    assert audit.evidence
+    tested = audit.evidence.targets.split == "test"
+    note = "No table of scores was given. These are a small model's, on patients that it was not trained on."
+    cohort = replace(drop_unknown(cohort, names[0]), attributes=names).keep(tested, note)
+    return cohort, audit.predictions.score[tested].to_numpy(float)
+
+# %% ../../nbs/api/jobs.ipynb #94aac8ff
+class FairnessReport(FairnessConfig, Job):
     """The parameters of `fairness_report.ipynb`."""
 
     first = ("table", "score", "attributes")
@@ -158,36 +234,45 @@ class FairnessReport(FairnessConfig, Parameters):
     attributes: NameList = option(None, "question", "The table's columns of attributes.")
     out_dir: str = out_dir_option("results/fairness_report")
 
-    def _scored(self, wanted: list[str]) -> tuple[Cohort, np.ndarray]:
-        if self.table and not self.dataset:
-            if not self.attributes:
-                raise InputError("Name the table's attribute columns as `attributes`, such as age,sex.")
-            reading = self.model_dump(include={"image", "patient", "where", "positive", "uncertain", "blank"})
-            found = saved_findings(self.scan_dir, wanted) if self.scan_dir else []
-            columns = [name for name in wanted if name not in found]
-            cohort, scores = read_score_table(self.table, self.score, self.task or "label", columns, **reading)
-            return with_findings(cohort, self.scan_dir, found) if self.scan_dir else cohort, scores
-        cohort = cohort_for(self, wanted)
-        names = cohort.attributes
-        if self.attributes:
-            names = tuple(validate_choice("attribute", name, names) for name in wanted)
-        options = self.model_dump(include=set(RunConfig.model_fields))
-        audit = audit_cohort(cohort, *names[:1], n_scales=3, n_seeds=1, **options)
-        assert audit.evidence
-        tested = audit.evidence.targets.split == "test"
-        note = "No table of scores was given. These are a small model's, on patients that it was not trained on."
-        cohort = replace(drop_unknown(cohort, names[0]), attributes=names).keep(tested, note)
-        return cohort, audit.predictions.score[tested].to_numpy(float)
+    _scores: np.ndarray | None = PrivateAttr(None)
 
-    def run(self) -> Fairness:
+    def wanted(self) -> list[str]:
+        return _distinct(*self.attributes or [], *self.adjust_for or [], self.stratify_by)
+
+    def own_steps(self) -> Sequence[str]:
+        return [*([] if self.table else audit_steps(DEFAULT_AUDIT)), *FAIRNESS_STEPS]
+
+    def check_data(self) -> None:
+        if not self.table or self.dataset:
+            super().check_data()
+        elif is_small_file(self.table) or not self.attributes:
+            self.load()
+
+    def load(self) -> Cohort:
+        if not self.table or self.dataset:
+            return super().load()
+        if not self.attributes:
+            raise InputError("Name the table's attribute columns as `attributes`, such as age,sex.")
+        reading = self.model_dump(include={"image", "patient", "where", "positive", "uncertain", "blank"})
+        found = saved_findings(self.scan_dir, self.wanted()) if self.scan_dir else []
+        columns = [name for name in self.wanted() if name not in found]
+        cohort, self._scores = read_score_table(self.table, self.score, self.task or "label", columns, **reading)
+        return with_findings(cohort, self.scan_dir, found) if self.scan_dir else cohort
+
+    def run(self) -> "Fairness":
         """Report, and save to `out_dir`."""
-        started = time.perf_counter()
-        cohort, scores = self._scored(_distinct(*self.attributes or [], *self.adjust_for or [], self.stratify_by))
-        questions = make_fairness_options(cohort.attributes, self.adjust_for, self.stratify_by, self.margin)
-        return self.deliver(assess_fairness(cohort, scores, self.threshold, questions), started)
+        with self.working() as (cohort, started):
+            from medmicn_short.api.fairness import assess_fairness
+            from medmicn_short.metrics.cohort_subgroups import make_fairness_options
 
-# %% ../../nbs/api/jobs.ipynb #86318beb
-JOBS: dict[str, type[Parameters]] = {
+            scores = self._scores if self.table else None
+            if scores is None:
+                cohort, scores = _score_by_small_model(self, cohort)
+            questions = make_fairness_options(cohort.attributes, self.adjust_for, self.stratify_by, self.margin)
+            return self.deliver(assess_fairness(cohort, scores, self.threshold, questions), started)
+
+# %% ../../nbs/api/jobs.ipynb #79161fcf
+JOBS: dict[str, type[Job]] = {
     "short_sweep": ShortSweep,
     "train_micn": TrainMicn,
     "label_concepts": LabelConcepts,

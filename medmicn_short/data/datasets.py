@@ -238,24 +238,24 @@ def load_wbcatt(root: Path, task: str | None = None, seed: int = 0) -> Cohort:
     cohort = build_cohort("wbcatt", cells, paths, roles, seed=seed, notes=notes, positive=rarer_class(cells[task]))
     return replace(cohort, crop=0.625, upright=False)
 
-# %% ../../nbs/data/datasets.ipynb #6735b0f0
+# %% ../../nbs/data/datasets.ipynb #22b65a28
 @dataclass(frozen=True)
 class DataSet:
     """A loader, and what can be known of its cohorts without running it."""
 
     load: Callable[..., Cohort]
-    tasks: tuple[str, ...]
     attributes: tuple[str, ...] = ()
+    tasks: tuple[str, ...] = ()
 
 
 DATA_SETS = {
-    "phantom": DataSet(load_phantom, tuple(RULES), ("age", "sex")),
-    "nih": DataSet(load_nih, TASKS, ("age", "sex", "view")),
-    "covid_ct": DataSet(load_covid_ct, ("covid",)),
-    "chest_xray": DataSet(load_chest_xray, ("pneumonia",)),
-    "ddi": DataSet(load_ddi, ("malignant",), ("skin_tone",)),
-    "fitzpatrick17k": DataSet(load_fitzpatrick17k, ("malignant", *_PARTITIONS), ("skin_tone",)),
-    "wbcatt": DataSet(load_wbcatt, ("label",)),
+    "phantom": DataSet(load_phantom, ("age", "sex"), tuple(RULES)),
+    "nih": DataSet(load_nih, ("age", "sex", "view"), TASKS),
+    "covid_ct": DataSet(load_covid_ct, (), ("covid",)),
+    "chest_xray": DataSet(load_chest_xray, (), ("pneumonia",)),
+    "ddi": DataSet(load_ddi, ("skin_tone",), ("malignant",)),
+    "fitzpatrick17k": DataSet(load_fitzpatrick17k, ("skin_tone",), ("malignant", *_PARTITIONS)),
+    "wbcatt": DataSet(load_wbcatt, (), ("label",)),
 }
 
 # %% ../../nbs/data/datasets.ipynb #9f6f7294
