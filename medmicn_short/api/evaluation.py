@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate_classifier']
 
-# %% ../../nbs/api/evaluation.ipynb #3af3a8c3
+# %% ../../nbs/api/evaluation.ipynb #f0129b5b
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,7 +16,9 @@ import numpy as np
 import pandas as pd
 
 from .classifier import Classifier, reading_images
+from .configs import EVALUATION_STEPS
 from ..core.files import to_jsonable
+from ..core.progress import begin, plan
 from ..data.cohort import Cohort
 from ..data.description import IMAGE_RECORDS, record_images
 from ..explain.assessment import Assessment
@@ -69,7 +71,7 @@ class Evaluation(Report):
         methods = classifier_methods(design, spec, model.origin, cohort, tested, self.provenance)
         return [*outline, provenance_section(self.provenance), methods]
 
-# %% ../../nbs/api/evaluation.ipynb #dbe9ec0a
+# %% ../../nbs/api/evaluation.ipynb #ff3cd6ca
 def _with_results(model: Classifier, cohort: Cohort, y_proba: np.ndarray, groups: Subgroups) -> Classifier:
     """`model`, which now remembers this test in the place of any earlier one on the same cohort."""
     seen = seen_patients(model.origin.patients, cohort) & (cohort.table.split == "test")
@@ -78,6 +80,7 @@ def _with_results(model: Classifier, cohort: Cohort, y_proba: np.ndarray, groups
     return Classifier(model.network, model.origin.model_copy(update={"results": list(results.values())}))
 
 
+@plan(EVALUATION_STEPS)
 def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     """Measure a classifier, and its explanations, on the test split of a cohort.
 
@@ -94,6 +97,7 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
         Its `predictions` has a row for each of the cohort's images, and its `summary["test"]` has the figures.
         Its `model` has them on its card.
     """
+    begin("Predicting every image")
     started, (model, notes) = time.perf_counter(), reading_images(model, cohort.scaling, cohort.table.image.tolist())
     network, cohort = model.network, replace(cohort, notes=(*cohort.notes, *notes))
     cohort, predictions, assessment = measure_network(network, model.origin, cohort)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_FEATURES', 'Study', 'prepare_study', 'SweepDesign', 'design_sweep', 'Findings', 'run_pipeline']
 
-# %% ../../nbs/audit/pipeline.ipynb #960ea045
+# %% ../../nbs/audit/pipeline.ipynb #38da306e
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -26,6 +26,7 @@ from .sweep import Sweep, check_sweep, join_sweeps, patient_weights, sweep_folds
 from .tuned_sweep import tuned_sweep
 from .verdict import AuditMetadata, SweepAnalysis, analyse_sweep
 from ..core.errors import validate_choice
+from ..core.progress import begin, track
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
 from ..data.findings import proposed_caution
@@ -96,11 +97,11 @@ def design_sweep(study: Study) -> SweepDesign:
     usual = cohort.dealt_split and frozen and not (concepts and cohort.automatic_concepts)
     return SweepDesign(with_folds(study.targets, config.cross_fit, usual, config.seed), (), concepts, protected)
 
-# %% ../../nbs/audit/pipeline.ipynb #77b0c866
+# %% ../../nbs/audit/pipeline.ipynb #69f6a96a
 def _tune_backbones(study: Study, targets: Targets, trunk: BackboneSpec | ModelAdapter) -> tuple[Sweep, list[str]]:
     config, cohort, sweeps, devices = study.config, study.cohort, [], set()
     augment = "upright" if cohort.upright else "free"
-    for fold in split_folds(targets):
+    for fold in track(split_folds(targets)):
         train, rows = fold.part("train"), np.flatnonzero(fold.split == "train")
         data = cohort.table.image.tolist(), rows, train.label, train.attribute, patient_weights(train.patient)
         tuning = FineTuneConfig(trunk, config.depth, config.epochs, augment, *data)
@@ -124,7 +125,7 @@ class Findings(NamedTuple):
     mitigation: MitigationResult | None = None
     backbone: BackboneSpec | None = None  # unless the user supplied the model or its features
 
-# %% ../../nbs/audit/pipeline.ipynb #6475b0a1
+# %% ../../nbs/audit/pipeline.ipynb #df4783eb
 def run_pipeline(
     study: Study,
     design: SweepDesign,
@@ -153,20 +154,26 @@ def run_pipeline(
         return Findings(None, design.notes)
     frozen, trace, mitigation, devices = None, None, None, list[str]()
     if trunk is not None and config.depth != "head":
+        begin("Training the sweep")
         sweep, devices = _tune_backbones(study, targets, trunk)
     else:
         if isinstance(trunk, BackboneSpec):
+            begin("Computing image features")
             features = extract_features(cohort.table.image.tolist(), backbone := Backbone(trunk).to(study.device))
             frozen = FeatureSet(cohort, backbone, features, design.concepts, seed, config.resample)
         assert features is not None
+        begin("Training the sweep")
         size = config.n_scales, config.n_seeds
         sweep, folds = sweep_folds(features, targets, *size, seed, study.device, concepts=design.concepts)
+    begin("Testing the sweep")
     evidence = analyse_sweep(sweep, subject, config.min_auc, seed)
     if check and features is not None and not targets.classes:
         evidence = mark_model(evidence, check, features, targets)
     if frozen and design.concepts:
+        begin("Finding the carriers", bar=False)
         trace = trace_attribute(frozen, folds, evidence)
     if frozen and config.mitigate:
+        begin("Fitting the remedy")
         remedy = config.mitigate, config.fairness_limit, design.protected, config.n_seeds
         mitigation = mitigate_sweep(frozen, evidence, trace, *remedy)
     spec = trunk if isinstance(trunk, BackboneSpec) else None
