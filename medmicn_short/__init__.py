@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #a96bb90d
+# %% ../nbs/api/package.ipynb #71753578
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.classifier import Classifier as Classifier
     from medmicn_short.api.classifier import load_model as load_model
     from medmicn_short.api.classifier import train_classifier as train_classifier
+    from medmicn_short.api.compare import compare_runs as compare_runs
     from medmicn_short.api.evaluation import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.explorer import explore as explore
     from medmicn_short.api.fairness import fairness_report as fairness_report
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from medmicn_short.data.findings import with_findings as with_findings
     from medmicn_short.data.images import read_image as read_image
 
-# %% ../nbs/api/package.ipynb #9a0dfb07
+# %% ../nbs/api/package.ipynb #69e029e0
 _HOMES = {
     "Audit": "api.results",
     "audit_model": "api.own",
@@ -49,6 +50,7 @@ _HOMES = {
     "audit_cohort": "api.audit",
     "shortcut_test": "api.audit",
     "fairness_report": "api.fairness",
+    "compare_runs": "api.compare",
     "explore": "api.explorer",
     "Classifier": "api.classifier",
     "load_model": "api.classifier",

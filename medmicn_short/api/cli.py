@@ -62,12 +62,27 @@ def _run(given: argparse.Namespace) -> int:
     print(f"\n{_answer(page.parent)}\nThe tables and figures are in {job.out_dir}.\nThe page is {copy}")
     return 0
 
-# %% ../../nbs/api/cli.ipynb #12a02835
+# %% ../../nbs/api/cli.ipynb #4177ac7a
 def _fetch(given: argparse.Namespace) -> int:
     from medmicn_short.data.download import fetch
 
     folder = fetch(given.name, given.to or Path("data", given.name), given.parts, given.mirror)
     print(f"Done. Its terms are in its data card. Use it with: -p dataset {given.name} -p data_dir {folder}")
+    return 0
+
+
+def _compare(given: argparse.Namespace) -> int:
+    from medmicn_short.core.runs import read_summary
+
+    for folder in (given.a, given.b):  # a wrong folder is refused before torch is imported
+        read_summary(folder)
+
+    from medmicn_short.api.compare import compare_runs
+
+    comparison = compare_runs(given.a, given.b, same_images=given.same_images)
+    comparison.save(given.out_dir, given.shareable)
+    print(*(section for section in comparison.sections if not section.folded), sep="\n\n")
+    print(f"\nThe page is {Path(given.out_dir, 'report.html')}")
     return 0
 
 
@@ -103,7 +118,17 @@ def _audit(given: argparse.Namespace) -> int:
     print(f"\n{index}\nThe page is {Path(given.out_dir, 'report.html')}")
     return int((index.audits.verdict == "failed").any())
 
-# %% ../../nbs/api/cli.ipynb #ad3da99f
+# %% ../../nbs/api/cli.ipynb #01f70af4
+def _add_compare(commands: Any) -> None:
+    about = "Set two results folders side by side, with paired intervals where they share patients."
+    compare = commands.add_parser("compare", help=about, description=about)
+    for name in "ab":
+        compare.add_argument(name, metavar=name.upper(), help="the out_dir of a run")
+    compare.add_argument("--out-dir", default="results/comparison", help="default: results/comparison")
+    compare.add_argument("--same-images", action="store_true", help="take rows of one name or number as one image")
+    compare.add_argument("--shareable", action="store_true", help="leave the names of files and folders out")
+
+# %% ../../nbs/api/cli.ipynb #ebb7320e
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
@@ -140,6 +165,7 @@ def _parser() -> argparse.ArgumentParser:
     fetch.add_argument("--to", metavar="FOLDER", help="default: data/NAME")
     fetch.add_argument("--mirror", metavar="URL", help="a server that has the same files by name")
     notebooks.add_argument("folder")
+    _add_compare(commands)
     return parser
 
 
@@ -147,6 +173,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command."""
     given = (parser := _parser()).parse_args(arguments)
     try:
-        return {"run": _run, "audit": _audit, "fetch": _fetch, "notebooks": _notebooks}[given.command](given)
+        return {"run": _run, "audit": _audit, "fetch": _fetch, "compare": _compare, "notebooks": _notebooks}[
+            given.command
+        ](given)
     except InputError as error:
         parser.exit(2, f"medmicn-short: {error}\n")
