@@ -1140,6 +1140,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                   'medmicn_short/core/errors.py'),
                                            'medmicn_short.core.errors.Private': ( 'core/errors.html#private',
                                                                                   'medmicn_short/core/errors.py'),
+                                           'medmicn_short.core.errors.counted': ( 'core/errors.html#counted',
+                                                                                  'medmicn_short/core/errors.py'),
                                            'medmicn_short.core.errors.format_list': ( 'core/errors.html#format_list',
                                                                                       'medmicn_short/core/errors.py'),
                                            'medmicn_short.core.errors.mentioning': ( 'core/errors.html#mentioning',

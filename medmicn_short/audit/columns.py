@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['parse_column', 'column_candidates']
 
-# %% ../../nbs/audit/columns.ipynb #5ae36f7a
+# %% ../../nbs/audit/columns.ipynb #cdcf443a
 import re
 
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, normalise_name
+from ..core.errors import InputError, counted, normalise_name
 from ..data.attribute import MAX_GROUPS, usual_kind
 from ..data.cells import is_missing, parse_numbers
 from ..data.cohort import Cohort
 from ..data.splits import SPELLINGS
 from ..data.values import parse_attribute
 
-# %% ../../nbs/audit/columns.ipynb #a2431b36
+# %% ../../nbs/audit/columns.ipynb #815fd6c8
 def _years(cells: pd.Series) -> pd.Series | None:
     """Dates as years with a fraction; None if `cells` are not dates, or if day and month cannot be told apart."""
     known = cells[~is_missing(cells)]
@@ -42,7 +42,7 @@ def parse_column(cells: pd.Series) -> tuple[pd.Series, list[str]]:
     except InputError:
         numbers = parse_numbers(cells)
         words = (numbers.isna() & ~is_missing(cells)).sum()
-        return numbers, [f"{words:,} cells of {cells.name} are not numbers, and were taken as unknown."]
+        return numbers, [f"In {cells.name}, {counted(words, 'cell[s] with no number [was|were]')} taken as unknown."]
 
 # %% ../../nbs/audit/columns.ipynb #c5a87e0b
 _PERSONAL = (

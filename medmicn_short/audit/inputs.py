@@ -6,27 +6,28 @@
 __all__ = ['MAX_CLASSES', 'drop_unknown', 'make_targets', 'make_audit_metadata', 'with_folds', 'prediction_table',
            'baseline_outputs']
 
-# %% ../../nbs/audit/inputs.ipynb #d2107778
+# %% ../../nbs/audit/inputs.ipynb #85b44aa9
 import numpy as np
 import pandas as pd
 from scipy.special import expit, softmax
 
 from .sweep import check_sweep
 from .verdict import AuditMetadata, SweepAnalysis
-from ..core.errors import InputError
+from ..core.errors import InputError, counted
 from ..data.attribute import make_attribute
 from ..data.cohort import Cohort, class_titles
 from ..metrics.cross_fitting import cross_fitted
 from ..metrics.targets import Targets
 
-# %% ../../nbs/audit/inputs.ipynb #a8aed773
+# %% ../../nbs/audit/inputs.ipynb #238d4ec1
 MAX_CLASSES = 50
 
 
 def drop_unknown(cohort: Cohort, attribute: str) -> Cohort:
     """The rows whose `attribute` is known."""
     known = cohort.table[attribute].notna()
-    return cohort.keep(known, f"{(~known).sum():,} images with no usable {attribute} were left out of the audit.")
+    images, were = counted((~known).sum(), "image[s]"), "was" if (~known).sum() == 1 else "were"
+    return cohort.keep(known, f"{images} with no usable {attribute} {were} left out of the audit.")
 
 
 def make_targets(cohort: Cohort, attribute: str, kind: str | None, top_k: int = 1) -> Targets:

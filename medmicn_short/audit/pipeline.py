@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['NO_FEATURES', 'Study', 'prepare_study', 'SweepDesign', 'design_sweep', 'Findings', 'run_pipeline']
 
-# %% ../../nbs/audit/pipeline.ipynb #38da306e
+# %% ../../nbs/audit/pipeline.ipynb #ddcf6458
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from .score_check import mark_model
 from .sweep import Sweep, check_sweep, join_sweeps, patient_weights, sweep_folds
 from .tuned_sweep import tuned_sweep
 from .verdict import AuditMetadata, SweepAnalysis, analyse_sweep
-from ..core.errors import validate_choice
+from ..core.errors import counted, validate_choice
 from ..core.progress import begin, track
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
@@ -41,7 +41,7 @@ from ..training.batched import Concepts
 from ..training.features import extract_features
 from ..training.fine_tuning import FineTuneConfig
 
-# %% ../../nbs/audit/pipeline.ipynb #cf34582d
+# %% ../../nbs/audit/pipeline.ipynb #80647d13
 @dataclass(frozen=True, eq=False)
 class Study:
     """The patients and the checked options of one audit."""
@@ -64,7 +64,9 @@ def prepare_study(cohort: Cohort, config: AuditConfig, own: ModelAdapter | None 
     targets = make_targets(cohort, attribute, config.attribute_kind, config.top_k)
     check_conflicts(config, targets.classes, has_model, own is None or own.tunable)
     keep = subsample(config.resample, targets.attribute, targets.positive, targets.split, config.gap, config.seed)
-    cohort = cohort.keep(keep, f"{(~keep).sum():,} images were left out to make the cohort {config.resample}.")
+    cohort = cohort.keep(
+        keep, f"{counted((~keep).sum(), 'image[s] [was|were]')} left out to make the cohort {config.resample}."
+    )
     if not has_model:
         cohort.check_trainable()
     cohort, cautions = hold_out(cohort, own) if has_model else (cohort, [])

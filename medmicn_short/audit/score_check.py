@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelRun', 'run_model', 'ScoreCheck', 'check_scores', 'check_each_attribute', 'measure_model', 'mark_model']
 
-# %% ../../nbs/audit/score_check.ipynb #56ae7580
+# %% ../../nbs/audit/score_check.ipynb #0f18800e
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +19,7 @@ from .inputs import drop_unknown, make_audit_metadata, make_targets
 from .measures import evaluate_model
 from .model_check import ModelCheck
 from .verdict import AuditMetadata, SweepAnalysis
+from ..core.errors import counted
 from ..core.files import digest, to_jsonable
 from ..data.attribute import make_attribute, usual_kind
 from ..data.cohort import Cohort
@@ -60,7 +61,7 @@ class ScoreCheck:
     why_threshold: str
     cautions: Sequence[str] = ()  # what was assumed, for the first screen
 
-# %% ../../nbs/audit/score_check.ipynb #a86bf8fa
+# %% ../../nbs/audit/score_check.ipynb #7a2f77ff
 def check_scores(
     cohort: Cohort,
     targets: Targets,
@@ -81,7 +82,9 @@ def check_scores(
     confounders = [make_attribute(known[name][tested], usual_kind(known[name])) for name in varying]
     notes = [f"{name} does not vary, so it was not adjusted for." for name in names if name not in varying]
     if left_out := (test & ~tested).sum():
-        notes.append(f"{left_out:,} images with an unknown confounder were left out of the test of the lean.")
+        notes.append(
+            counted(left_out, "image[s] with an unknown confounder [was|were] left out of the test of the lean.")
+        )
     threshold, why = (np.nan, "") if targets.classes else choose_threshold(scores[:, 1], targets, threshold)
     check = ModelCheck(
         targets, cohort.classes, scores, features, threshold, tested, confounders, seed, access == "model"

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MIN_MODELS', 'MIN_MOVE', 'Verdict', 'decide', 'AuditMetadata', 'SweepAnalysis', 'analyse_sweep']
 
-# %% ../../nbs/audit/verdict.ipynb #567956ff
+# %% ../../nbs/audit/verdict.ipynb #a4537e48
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,7 @@ from scipy.stats import norm, rankdata, spearmanr
 
 from .measures import Measures, ModelMetrics, measure
 from .sweep import Sweep
+from ..core.errors import counted
 from ..metrics.error_tests import ALPHA, POWER, Baseline, association_p, judge_folds, too_few_patients
 from ..metrics.targets import Targets
 
@@ -37,7 +38,7 @@ def _bootstrap_trend(measures: Measures, rng: np.random.Generator) -> np.ndarray
         trends.append(_trend(error[drawn], unfairness[drawn]))
     return np.array(trends).T
 
-# %% ../../nbs/audit/verdict.ipynb #be602ed7
+# %% ../../nbs/audit/verdict.ipynb #88cb9a5d
 MIN_MODELS = 8
 MIN_MOVE = 0.05  # of the error of knowing nothing
 
@@ -50,7 +51,8 @@ def _obstacles(measures: Measures, test: Targets) -> list[str]:
         reasons.append("the baseline model is no better than chance")
     if len(kept) < MIN_MODELS or kept.scale.nunique() < 3:
         needed = f"{MIN_MODELS} models at 3 scales are needed"
-        return [*reasons, f"only {len(kept)} models reach a validation AUC of {measures.min_auc:.2f}, and {needed}"]
+        some = counted(len(kept), "model[s] [reaches|reach]")
+        return [*reasons, f"only {some} a validation AUC of {measures.min_auc:.2f}, and {needed}"]
     removing, adding = kept.index[kept.scale < kept.scale.median()], kept.index[kept.scale >= kept.scale.median()]
     errors = pd.DataFrame(measures.encoding_error)
     surely = (errors[removing].mean(axis=1) > errors[adding].mean(axis=1)).mean() > 1 - ALPHA

@@ -6,7 +6,7 @@
 __all__ = ['MAX_EXAMPLE_IMAGES', 'MIN_PATIENTS', 'SHUFFLES', 'DIRECTION_FOLDS', 'draw_examples', 'read_examples',
            'usable_examples', 'ConceptDirection', 'fit_direction', 'score_by_examples']
 
-# %% ../../nbs/concepts/from_examples.ipynb #dea31811
+# %% ../../nbs/concepts/from_examples.ipynb #9f4e7e91
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +20,7 @@ from torch.nn import functional as F
 
 from .encoders import POOLINGS, BackbonePatches, Detector, nuisance_whitening, pool
 from .filters import ConceptScores, check_names, prevalence_threshold, two_group_threshold
-from ..core.errors import InputError, format_list, normalise_name
+from ..core.errors import InputError, counted, format_list, normalise_name
 from ..core.files import file_digest
 from ..core.progress import begin, track
 from ..data.cells import bad_cells, is_missing
@@ -81,7 +81,7 @@ def _marks(cells: pd.DataFrame) -> pd.DataFrame:
     concept = cells.concept.groupby(cells.concept.map(normalise_name)).transform("first")
     return pd.DataFrame({"concept": concept, "present": present == 1})
 
-# %% ../../nbs/concepts/from_examples.ipynb #ebfdf694
+# %% ../../nbs/concepts/from_examples.ipynb #92233e63
 MAX_EXAMPLE_IMAGES = 5000
 
 
@@ -100,8 +100,8 @@ def read_examples(source: str | Path | pd.DataFrame, cohort: Cohort) -> tuple[pd
     marks = marks.assign(patient=marks.image.map(known.patient).fillna(others), own=marks.image.isin(known.index))
     repeated = marks.duplicated(["image", "concept"])
     tested = marks.image.isin(cohort.table.image[cohort.table.split == "test"]) & ~repeated
-    counts = {"repeat an earlier row": repeated.sum(), "are of the cohort's test patients": tested.sum()}
-    notes = [f"{count:,} examples {what}, and were left out." for what, count in counts.items() if count]
+    counts = {"[repeats|repeat] an earlier row": repeated.sum(), "[is|are] of the cohort's test patients": tested.sum()}
+    notes = [counted(n, f"example[s] {what}, and [was|were] left out.") for what, n in counts.items() if n]
     return marks[~repeated & ~tested].reset_index(drop=True), notes
 
 # %% ../../nbs/concepts/from_examples.ipynb #4ba4f615

@@ -7,7 +7,7 @@ __all__ = ['OLDEST', 'is_missing', 'bad_cells', 'parse_numbers', 'parse_truth', 
            'age_unit', 'parse_ages', 'without_impossible', 'split_findings', 'findings_in', 'has_finding',
            'locate_finding']
 
-# %% ../../nbs/data/cells.ipynb #93b10a67
+# %% ../../nbs/data/cells.ipynb #2c568dd6
 import re
 import unicodedata
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from collections.abc import Collection
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, format_list, normalise_name
+from ..core.errors import InputError, counted, format_list, normalise_name
 
 # %% ../../nbs/data/cells.ipynb #c5028c13
 _MISSING = {"", "na", "n/a", "n.a.", "n.a", "nan", "nat", "<na>", "null", "unknown", "unk", "missing"}
@@ -132,7 +132,7 @@ def age_unit(name: object) -> str | None:
     units = filter(None, map(_unit_named, [ages[0]["unit"] or "", *words]))
     return next(units, "weeks" if "gestational" in words else "years")
 
-# %% ../../nbs/data/cells.ipynb #186a8cd5
+# %% ../../nbs/data/cells.ipynb #20316d4e
 _AT_LEAST = r"(?:>=|≥)\s*(\d+)|(\d+)\s*(?:\+|(?:or|and) (?:older|over|above))"
 _ABOVE = r"(?:>|over|above|older than)\s*(\d+)"
 _LOWEST_CAP = 80
@@ -156,10 +156,10 @@ def parse_ages(cells: pd.Series, unit: str) -> tuple[pd.Series, list[str]]:
     if capped.isna().all():
         return ages.rename(cells.name), []
     example = f"'{cells[capped.notna()].iloc[0]}' was taken as {capped.dropna().iloc[0]:g}"
-    note = f"{capped.count():,} images give only a limit for {cells.name}: {example}."
+    note = f"{counted(capped.count(), 'image[s] [gives|give]')} only a limit for {cells.name}: {example}."
     return ages.fillna(capped).rename(cells.name), [note]
 
-# %% ../../nbs/data/cells.ipynb #065a2c88
+# %% ../../nbs/data/cells.ipynb #b66d1e63
 OLDEST = 120
 
 
@@ -180,7 +180,8 @@ def without_impossible(ages: pd.Series, cells: pd.Series, unit: str) -> tuple[pd
             f"too many ages are impossible in {unit}. If they are days or months, say so in the column's name, "
             "as in `age_days`. If they are wrong, empty these cells.",
         )
-    note = f"{impossible.sum():,} images have an impossible {ages.name} (outside 0 to {oldest:,.0f}), taken as missing."
+    images = counted(impossible.sum(), "image[s] [has|have]")
+    note = f"{images} an impossible {ages.name} (outside 0 to {oldest:,.0f}), taken as missing."
     return ages.mask(impossible), [note]
 
 # %% ../../nbs/data/cells.ipynb #3a667594

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['from_table', 'Cohort', 'cohort_from_cells', 'build_cohort', 'class_titles']
 
-# %% ../../nbs/data/cohort.ipynb #019d27a1
+# %% ../../nbs/data/cohort.ipynb #1f484eb9
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, Private, format_list, naming_errors, normalise_name
+from ..core.errors import InputError, Private, counted, format_list, naming_errors, normalise_name
 from ..core.files import digest, file_digest
 from .locate import folder_table, locate_images, locate_masks, with_headers
 from .pixels import DEFAULT_SCALING, PixelScaling, Window, choose_scaling
@@ -200,7 +200,7 @@ class Cohort(_CohortData):
         contents = np.frombuffer(b"".join(map(file_digest, self.table.image)), "uint8")
         return digest(contents, self.table.drop(columns="image").to_csv(index=False, lineterminator="\n"))
 
-# %% ../../nbs/data/cohort.ipynb #bc2352ae
+# %% ../../nbs/data/cohort.ipynb #4e8f2e90
 def cohort_from_cells(
     name: str,
     cells: pd.DataFrame,
@@ -222,7 +222,7 @@ def cohort_from_cells(
         hint = "As the task, it is one against the rest."
         found.append(f"There are {len(classes)} classes, so `positive` was not used. {hint}")
     if repeats := table.image.duplicated().sum():
-        found.append(f"{repeats:,} rows name an image that another patient's row names too.")
+        found.append(counted(repeats, "row[s] [names|name] an image that another patient's row names too."))
     return Cohort(
         table.reset_index(drop=True),
         name,
@@ -235,7 +235,7 @@ def cohort_from_cells(
         dealt_split=not roles.split,
     )
 
-# %% ../../nbs/data/cohort.ipynb #cb1f26ba
+# %% ../../nbs/data/cohort.ipynb #b3b527b7
 def _keep_copies_together(cohort: Cohort, seed: int) -> Cohort:
     table, linked = cohort.table, link_by_copies(cohort.table.image, cohort.table.patient)
     if not (sharing := table.patient[linked.isin(linked[linked != table.patient])].nunique()):
@@ -247,7 +247,9 @@ def _keep_copies_together(cohort: Cohort, seed: int) -> Cohort:
 
 def _without_leaks(cohort: Cohort, seed: int) -> Cohort:
     if (conflicts := conflicting_copies(cohort.table.image, cohort.table.label)).any():
-        note = f"{conflicts.sum():,} images are identical to one with another label, so some labels are wrong."
+        note = counted(
+            conflicts.sum(), "image[s] [is|are] identical to one with another label, so some labels are wrong."
+        )
         names = Private(f"They are {format_list(cohort.names()[conflicts])}.")
         cohort = replace(cohort, notes=(*cohort.notes, note, names))
     if cohort.dealt_split:

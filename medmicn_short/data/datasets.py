@@ -6,7 +6,7 @@
 __all__ = ['FINDINGS', 'TASKS', 'ATTRIBUTES', 'DATA_SETS', 'load_nih', 'load_covid_ct', 'load_chest_xray', 'load_ddi',
            'load_fitzpatrick17k', 'load_wbcatt', 'DataSet', 'data_folder', 'load_cohort']
 
-# %% ../../nbs/data/datasets.ipynb #e602fe8a
+# %% ../../nbs/data/datasets.ipynb #c186b1c7
 import inspect
 import re
 from collections import defaultdict
@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, normalise_name, validate_choice
+from ..core.errors import InputError, counted, normalise_name, validate_choice
 from ..core.settings import folder_setting
 from .cells import bad_cells
 from .cohort import Cohort, build_cohort
@@ -74,7 +74,7 @@ def _box_masks(source: Path) -> tuple[set[str], Callable[[str], dict[str, np.nda
 
     return set(boxes), masks
 
-# %% ../../nbs/data/datasets.ipynb #aba491e3
+# %% ../../nbs/data/datasets.ipynb #65affb4e
 def _metadata(root: Path) -> Path:
     for pattern in ("Data_Entry_2017*.csv", "sample_labels.csv", "*labels*.csv"):
         if any(root.glob(pattern)) or any(root.glob(f"*/{pattern}")):
@@ -107,7 +107,7 @@ def load_nih(
     elif boxes:
         tested = cells.patient.isin(cells.patient[keys.isin(boxed)])
         cells["split"] = assign_splits(cells.patient, cells[task], seed=seed).mask(tested, "test")
-        notes.append(f"The {cells.patient[tested].nunique():,} patients with a box were all put in the test split.")
+        notes.append(f"The {counted(cells.patient[tested].nunique(), 'patient[s]')} with a box went to the test split.")
     others = [finding for finding in FINDINGS if finding != task]
     roles = Roles("image", task, "patient", find_column(cells, "split"), ("age", "sex", "view"), others)
     return replace(build_cohort("nih", cells, paths, roles, seed=seed, notes=notes), masks=masks)
@@ -147,7 +147,7 @@ def _patient(key: str) -> str:
     found = re.match(r"person\d+_[a-z]+|(normal2-)?im-\d+|(bacteria|virus|normal)-\d+", key)
     return found[0] if found else key
 
-# %% ../../nbs/data/datasets.ipynb #3212a8d6
+# %% ../../nbs/data/datasets.ipynb #b95762e7
 def load_chest_xray(root: Path, task: str | None = None, seed: int = 0) -> Cohort:
     """PNEUMONIA against NORMAL, with the official test set."""
     validate_choice("Chest X-Ray task", task or "pneumonia", ["pneumonia"])
@@ -157,12 +157,12 @@ def load_chest_xray(root: Path, task: str | None = None, seed: int = 0) -> Cohor
     usable = cells.label.isin(["NORMAL", "PNEUMONIA"]) & cells.split.isin(["train", "val", "test"])
     if not usable.any():
         raise InputError(f"{root} has no train/NORMAL or like folder. data_cards/chest_xray.md says what it must hold.")
-    note = f"{(~usable).sum():,} images outside the folders of a split and class were left out."
+    note = counted((~usable).sum(), "image[s] outside the folders of a split and class [was|were] left out.")
     cells = cells[usable].replace({"split": {"val": "train"}})
     paths, roles = cells.image.map(lambda name: str(root / name)), Roles("image", "label", "patient", "split")
     return build_cohort("chest_xray", cells, paths, roles, seed=seed, notes=[] if usable.all() else [note])
 
-# %% ../../nbs/data/datasets.ipynb #b7f1d829
+# %% ../../nbs/data/datasets.ipynb #8006a499
 _FLAG = "Do not consider this image"
 
 
@@ -181,7 +181,7 @@ def _skin_cohort(name: str, root: Path, cells: pd.DataFrame, task: str, seed: in
     if skincon is not None:
         flagged = parse_concept(skincon[_FLAG]).iloc[:, 0] == 1
         paths = paths[~cells.image[paths.index].map(name_key).isin(skincon.ImageID[flagged].map(name_key))]
-        notes += [f"{flagged.sum():,} images that SkinCon flags as unusable were left out."] * bool(flagged.any())
+        notes += [counted(flagged.sum(), "image[s] that SkinCon flags as unusable [was|were] left out.")] * any(flagged)
         skincon = skincon[~flagged].drop(columns=_FLAG).rename(columns={"ImageID": "image"})
     else:
         notes.append("No SkinCon table for these images is in the folder, so there are no concepts.")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['RECORD_FORMAT', 'match_images', 'mark_automatic', 'with_concept_labels', 'with_only_concepts', 'with_test_table']
 
-# %% ../../nbs/data/extra_tables.ipynb #570a9ebb
+# %% ../../nbs/data/extra_tables.ipynb #bce7f14b
 import json
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..core.errors import InputError, format_list, naming_errors, validate_choice
+from ..core.errors import InputError, counted, format_list, naming_errors, validate_choice
 from ..core.files import digest, write_json
 from ..core.results import named_copy
 from .cells import bad_cells, one_spelling
@@ -150,7 +150,7 @@ def _test_cohort(
     cohort = replace(cohort, other_columns=others[~others.index.duplicated(keep="last")])
     return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks, header_patients=False)
 
-# %% ../../nbs/data/extra_tables.ipynb #a5866035
+# %% ../../nbs/data/extra_tables.ipynb #130c081d
 def with_test_table(
     cohort: Cohort,
     table: str | Path,
@@ -187,7 +187,8 @@ def with_test_table(
     joined = pd.concat([cohort.table.replace({"split": {"test": "train"}}), test.table], ignore_index=True)
     scaling, scaled = choose_scaling(joined.image.tolist(), cohort.scaling.window, cohort.scaling.bit_depth)
     notes = [*cohort.notes, *test.notes, *(note for note in scaled if note not in cohort.notes)]
-    notes.append(f"The test split is the test table. The {moved:,} images that were held out before were trained on.")
+    trained = counted(moved, "image[s] that [was|were] held out before [was|were] trained on")
+    notes.append(f"The test split is the test table. The {trained}.")
     written = {**cohort.written, **test.written}
     whole = replace(test, table=joined, notes=tuple(notes), written=written, scaling=scaling, dealt_split=False)
     whole, copies = replace(whole, sources=(*cohort.sources, "test_table")), leaked_copies(joined.image, joined.split)

@@ -7,7 +7,7 @@ __all__ = ['IMAGE_SUFFIXES', 'MASK_SIZE', 'HEADER_FIELDS', 'name_key', 'locate_i
            'find_file', 'images_at_hand', 'folder_table', 'read_mask', 'MaskFiles', 'locate_masks', 'header_patient',
            'with_headers']
 
-# %% ../../nbs/data/locate.ipynb #330c8f7c
+# %% ../../nbs/data/locate.ipynb #c4905daf
 import functools
 import os
 import re
@@ -20,7 +20,7 @@ from pathlib import Path, PurePosixPath
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, format_list, normalise_name, validate_choice
+from ..core.errors import InputError, counted, format_list, normalise_name, validate_choice
 from .cells import is_missing
 from .dicom import read_dataset
 from .splits import SPELLINGS
@@ -36,7 +36,7 @@ def name_key(name: str) -> str:
     stem, dot, suffix = lower.rpartition(".")
     return stem if dot + suffix in IMAGE_SUFFIXES else lower
 
-# %% ../../nbs/data/locate.ipynb #b7f73d48
+# %% ../../nbs/data/locate.ipynb #ff63ff36
 _exists, _is_file, _is_folder = os.path.exists, os.path.isfile, os.path.isdir  # pathlib's raise on an over-long name
 
 
@@ -79,7 +79,7 @@ def locate_images(names: pd.Series, root: Path) -> tuple[pd.Series, list[str]]:
             message += f" {unreadable}"
         raise InputError(message)
     near = len(found) - len(exact)
-    notes = [f"{near:,} images were found under another letter case, extension or separator."] if near else []
+    notes = [counted(near, "image[s] [was|were] found under another letter case, extension or separator.")] * bool(near)
     return names.map({name: os.path.normpath(paths[0]) for name, paths in found.items()}), notes
 
 # %% ../../nbs/data/locate.ipynb #849ec58c
@@ -108,16 +108,17 @@ def find_file(root: Path, pattern: str, card: str) -> Path:
             return matches[-1]
     raise InputError(f"There is no {pattern} in {root}. data_cards/{card}.md says what the folder must hold.")
 
-# %% ../../nbs/data/locate.ipynb #8f3e861a
+# %% ../../nbs/data/locate.ipynb #6a9d42c1
 def images_at_hand(names: pd.Series, index: dict[str, str], source: str, root: Path) -> tuple[pd.Series, list[str]]:
     """The paths of those `names` that are in `index`, and a note on the others."""
     paths = names.map(name_key).map(index).dropna()
     if paths.empty:
         raise InputError(f"None of the images in {source} is under {root}. Unpack the images there.")
     absent = len(names) - len(paths)
-    return paths, [f"{absent:,} of the {len(names):,} images in {source} are not in the folder."] if absent else []
+    note = f"{absent:,} of the {len(names):,} images in {source} {'is' if absent == 1 else 'are'} not in the folder."
+    return paths, [note] if absent else []
 
-# %% ../../nbs/data/locate.ipynb #71fb4823
+# %% ../../nbs/data/locate.ipynb #b04f4472
 def _is_image(path: Path) -> bool:
     if path.suffix.lower() in {*IMAGE_SUFFIXES, ""}:
         return path.name.upper() != "DICOMDIR"  # a disc's index
@@ -140,7 +141,7 @@ def folder_table(root: Path, image: str, label: str) -> tuple[pd.DataFrame, list
         raise InputError(f"{root} has no folder of images. Give a table, or a folder that has one for each class.")
     rows = [(path.as_posix(), path.parts[bool(splits)], path.parts[0]) for path in labelled]
     table = pd.DataFrame(rows, columns=[image, label, "split"])
-    note = f"{len(files) - len(labelled):,} files were left out: not images, or not in a class's folder."
+    note = counted(len(files) - len(labelled), "file[s] [was|were] left out: not images, or not in a class's folder.")
     return table if splits else table.iloc[:, :2], [note] * (len(labelled) < len(files))
 
 # %% ../../nbs/data/locate.ipynb #05ac25c0
@@ -159,7 +160,7 @@ def read_mask(path: str | Path) -> np.ndarray:
     cut = 0 if low == high else (low + high) / 2 if Path(path).suffix.lower() in (".jpg", ".jpeg") else low
     return (adaptive_max_pool2d(values[None], (MASK_SIZE, MASK_SIZE))[0] > cut).numpy()
 
-# %% ../../nbs/data/locate.ipynb #b50965d1
+# %% ../../nbs/data/locate.ipynb #dbdd25be
 _BETWEEN_FILES = r"(?:(?<=\.\w{3})|(?<=\.\w{4}))\s*[&|;]\s*"
 
 
@@ -189,7 +190,7 @@ def locate_masks(task: str, cells: pd.Series, images: pd.Series, root: Path) -> 
         raise InputError(f"The masks in column '{cells.name}': {error}") from None
     files = paths.groupby(images[paths.index].to_numpy()).agg(list).to_dict()
     without = images.nunique() - len(files)
-    return MaskFiles(task, files), [f"{without:,} images have no mask."] * bool(without)
+    return MaskFiles(task, files), [counted(without, "image[s] [has|have] no mask.")] * bool(without)
 
 # %% ../../nbs/data/locate.ipynb #8b70cc36
 HEADER_FIELDS = ("age", "sex", "patient")

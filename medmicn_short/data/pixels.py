@@ -7,7 +7,7 @@ __all__ = ['DEFAULT_SCALING', 'Window', 'CT_WINDOWS', 'USUAL_DEPTHS', 'PixelScal
            'usual_range', 'load_values', 'brightness', 'is_constant', 'check_window', 'choose_scaling',
            'scaling_for_model', 'per_image_brightness']
 
-# %% ../../nbs/data/pixels.ipynb #7b313752
+# %% ../../nbs/data/pixels.ipynb #c91d26ad
 import math
 import os
 from collections import Counter
@@ -22,7 +22,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from PIL import Image
 
-from ..core.errors import InputError, Private, format_list, normalise_name
+from ..core.errors import InputError, Private, counted, format_list, normalise_name
 from .dicom import OPEN_KINDS, Scan, apply_window, is_dicom, ramp, read_dataset
 from .formats import load_upright, open_scan, reading
 
@@ -173,47 +173,54 @@ def check_window(window: Window, scans: Sequence[Scan]) -> None:
             "width in their own values, such as 2048,4096."
         )
 
-# %% ../../nbs/data/pixels.ipynb #4edf90bf
+# %% ../../nbs/data/pixels.ipynb #af6fbc35
 def _range_notes(looks: Sequence[_Look], scaling: PixelScaling, given: bool) -> list[str]:
     ranged = [(look, ends) for look in looks if (ends := scaling.range_for(look.scan.kind))]
     unsigned, notes = sum(look.scan.kind == "unsigned" for look in looks), []
     if unsigned and (bits := scaling.bit_depth):
         why = "as you set" if given else "the least that holds them all; set `bit_depth` if that is wrong"
-        notes.append(f"{unsigned:,} images of 16 bits or more were read at a bit depth of {bits}, {why}.")
+        notes.append(counted(unsigned, f"image[s] of 16 bits or more [was|were] read at a bit depth of {bits}, {why}."))
     if scaling.value_range:
         notes.append(
             f"{len(looks) - unsigned:,} signed or floating-point images were read with {scaling.value_range[0]:g} as "
             f"black and {scaling.value_range[1]:g} as white. Set `window` for another range."
         )
     if clipped := sum(look.ends is not None and look.ends.max() > white for look, (_, white) in ranged):
-        notes.append(f"{clipped:,} images have values above that range, as a burnt-in marker may. Those are clipped.")
+        notes.append(
+            counted(
+                clipped, "image[s] [has|have] values above that range, as a burnt-in marker may. Those are clipped."
+            )
+        )
     if faint := sum(look.extent[1] - look.extent[0] < (white - black) / 16 for look, (black, white) in ranged):
         notes.append(
-            f"{faint:,} images fill under a sixteenth of that range, and are faint. If they come from another scanner, "
-            "a model can tell: convert all the files to one depth."
+            counted(faint, "image[s] [fills|fill] under a sixteenth of that range, and [is|are] faint. ")
+            + "If another scanner is the cause, a model can tell: convert all the files to one depth."
         )
     return notes
 
-# %% ../../nbs/data/pixels.ipynb #5ccd64d3
+# %% ../../nbs/data/pixels.ipynb #fb47da87
 def _header_notes(kinds: Counter[str], scaling: PixelScaling) -> list[str]:
     if scaling.window:
-        deep = kinds.total() - kinds["display"]
+        deep = counted(kinds.total() - kinds["display"], "image[s] [was|were]")
         return [
-            f"{deep:,} images were read with the window {scaling.window[0]:g},{scaling.window[1]:g} (centre, width).",
-            *[f"{kinds['display']:,} images are 8-bit or colour, and took no window."] * bool(kinds["display"]),
+            f"{deep} read with the window {scaling.window[0]:g},{scaling.window[1]:g} (centre, width).",
+            *[counted(kinds["display"], "image[s] [is|are] 8-bit or colour, and took no window.")]
+            * bool(kinds["display"]),
         ]
     how = {
-        "windowed": "were read with their own DICOM windows. Set `window` for one that all share.",
-        "ct": "are CT with no window, and were read from -1024 to 3071 HU. Set `window`, such as lung, for contrast.",
-        "stated": "have no window, and were read over the whole range of the bits that they store.",
+        "windowed": "[was|were] read with [its|their] own DICOM window[s]. Set `window` for one that all share.",
+        "ct": "[is|are] CT with no window, read from -1024 to 3071 HU. Set `window`, such as lung, for contrast.",
+        "stated": "[has|have] no window, and [was|were] read over the whole range of the stored bits.",
     }
-    return [f"{kinds[kind]:,} images {words}" for kind, words in how.items() if kinds[kind]]
+    return [counted(kinds[kind], f"image[s] {words}") for kind, words in how.items() if kinds[kind]]
 
-# %% ../../nbs/data/pixels.ipynb #47cc0d76
+# %% ../../nbs/data/pixels.ipynb #bb3b14b8
 def _constant_notes(looks: Sequence[_Look], scaling: PixelScaling) -> list[str]:
     decoded = [(look, look.ends) for look in looks if look.ends is not None]
     flat = [look.path for look, ends in decoded if is_constant(brightness(look.scan, ends, scaling))]
-    note = f"{len(flat):,} images come out constant, with nothing to see. They are blank, or the window misses them."
+    note = counted(
+        len(flat), "image[s] [comes|come] out constant: [it is|they are] blank, or the window misses [it|them]."
+    )
     uses = Counter(Path(look.path).name for look in looks) if flat else Counter()
     names = [path.name if uses[path.name] == 1 else f"{path.parent.name}/{path.name}" for path in map(Path, flat)]
     return [note, Private(f"They are {format_list(names)}.")] if flat else []

@@ -6,7 +6,7 @@
 __all__ = ['patient_column', 'likely_identifiers', 'patient_key', 'parse_patients', 'Roles', 'read_rows', 'find_patients',
            'add_columns', 'other_columns', 'concept_columns', 'parse_rows']
 
-# %% ../../nbs/data/rows.ipynb #335e982b
+# %% ../../nbs/data/rows.ipynb #5cadd6bc
 import re
 import unicodedata
 from collections.abc import Collection, Sequence
@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..core.errors import InputError, Private, format_list, normalise_name, validate_choice
+from ..core.errors import InputError, Private, counted, format_list, normalise_name, validate_choice
 from .cells import bad_cells, findings_in, has_finding, is_missing, locate_finding, split_findings
 from .row_filter import filter_columns, filter_rows
 from .tables import find_column, name_columns, read_cells, source_name, totals_rows
@@ -142,7 +142,7 @@ def read_rows(
     passed, filtered = filter_rows(cells, where) if where else (cells.index, [])
     return cells.loc[passed], roles, notes + filtered
 
-# %% ../../nbs/data/rows.ipynb #02f124e5
+# %% ../../nbs/data/rows.ipynb #207d0a13
 def _unused_identifiers(cells: pd.DataFrame, roles: Roles, patients: pd.Series) -> list[str]:
     """A note on the columns that look like identifiers, and would put these `patients` into fewer groups."""
     wider = [name for name in likely_identifiers(cells, roles.columns) if cells[name].nunique() < patients.nunique()]
@@ -165,7 +165,7 @@ def find_patients(cells: pd.DataFrame, roles: Roles) -> tuple[pd.Series, list[st
     if not assumed:
         return patients, notes
     taken = f"The column {roles.patient} was taken to name the patients. Set `patient` to change that."
-    alone = f" The {unknown.sum():,} images without one count as a patient each." * bool(unknown.any())
+    alone = f" The {counted(unknown.sum(), 'image[s] without one [counts|each count]')} as a patient." * any(unknown)
     return patients, [taken + alone, *_unused_identifiers(cells, roles, patients), *notes]
 
 # %% ../../nbs/data/rows.ipynb #7a1be9b0
@@ -185,13 +185,14 @@ def _labels(
     labels, notes = parse_labels(has_finding(cells, finding), uncertain, blank)
     return labels, [f"An image is positive if its {cells.name} names {finding}, and negative otherwise.", *notes]
 
-# %% ../../nbs/data/rows.ipynb #8209a46b
+# %% ../../nbs/data/rows.ipynb #017bc50a
 def _merge_repeats(
     table: pd.DataFrame, images: pd.Series, roles: Roles, positive: str | None
 ) -> tuple[pd.DataFrame, list[str]]:
     if not (repeats := images.duplicated()).any():
         return table, []
-    rows, notes = table.groupby(images), [f"{repeats.sum():,} rows repeat an earlier row's image, which counts once."]
+    rows = table.groupby(images)
+    notes = [counted(repeats.sum(), "row[s] [repeats|repeat] an earlier row's image, which counts once.")]
     merged = table.copy()
     if (torn := rows.label.transform("nunique") > 1).any():
         if table.label.nunique() > 2:
@@ -200,12 +201,14 @@ def _merge_repeats(
                 f"findings, name one as the task or as `positive`: {format_list(sorted(table.label.unique()), 60)}."
             )
         merged.loc[torn, "label"] = order_classes(table.label, positive)[1]
-        note = f"{images[torn].nunique():,} images have a row with another label. Each is positive, as one row says."
+        some = counted(images[torn].nunique(), "image[s] [has|have] a row with another label. [It|Each] is positive")
+        note = f"{some}, as one row says."
         notes += [note, Private(f"They are in the rows {format_list(table.index[torn])}.")]
     for name in roles.attributes:
         merged[name] = rows[name].transform("first").mask(varies := rows[name].transform("nunique") > 1)
         if varies.any():
-            notes.append(f"{images[varies].nunique():,} images have rows that differ in {name}, so it is unknown.")
+            some = counted(images[varies].nunique(), "image[s] [has|have]")
+            notes.append(f"{some} rows that differ in {name}, so it is unknown.")
     concepts = list(table.columns[table.columns.get_loc("split") + 1 + len(roles.attributes) :])
     merged[concepts] = rows[concepts].transform("max")
     return merged[~repeats], notes

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_features', 'as_scores', 'get_name', 'array_cohort', 'named_columns', 'scored_cohort', 'read_score_table']
 
-# %% ../../nbs/data/scores.ipynb #9d00fe70
+# %% ../../nbs/data/scores.ipynb #7df9dc27
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,7 +15,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from ..core.errors import InputError, format_list, naming_errors, normalise_name
+from ..core.errors import InputError, counted, format_list, naming_errors, normalise_name
 from .cells import is_missing
 from .cohort import Cohort, cohort_from_cells
 from .rows import Roles, read_rows
@@ -105,7 +105,7 @@ def scored_cohort(
     cohort = cohort_from_cells(name, cells, rows, roles, **reading)
     return cohort, parse_scores(cells[score][cohort.table.image.astype(int)]).to_numpy()
 
-# %% ../../nbs/data/scores.ipynb #aa38195d
+# %% ../../nbs/data/scores.ipynb #b70dbb35
 _NO_IMAGE = "the row"
 
 
@@ -132,6 +132,9 @@ def read_score_table(
             test = cells[roles.split].map(normalise_name).isin(["test", "testing"])
             if not test.any():
                 raise InputError("no row has the split `test`. Mark the held-out rows, or remove that column.")
-            cells, notes = cells[test], [*notes, f"{(~test).sum():,} rows outside the test split were left out."]
+            cells, notes = (
+                cells[test],
+                [*notes, counted((~test).sum(), "row[s] outside the test split [was|were] left out.")],
+            )
         roles = replace(roles, split=None, attributes=attributes)
         return scored_cohort(Path(table).name, cells, score, roles, notes=notes, **reading)

@@ -6,13 +6,13 @@
 __all__ = ['UNCERTAIN', 'MAX_CONCEPTS', 'parse_attribute', 'parse_labels', 'order_classes', 'rarer_class', 'parse_concept',
            'parse_scores']
 
-# %% ../../nbs/data/values.ipynb #0bec3264
+# %% ../../nbs/data/values.ipynb #3b3949a9
 import re
 
 import numpy as np
 import pandas as pd
 
-from ..core.errors import InputError, format_list, normalise_name, validate_choice
+from ..core.errors import InputError, counted, format_list, normalise_name, validate_choice
 from medmicn_short.data.cells import (
     abbreviations,
     age_unit,
@@ -28,7 +28,7 @@ from medmicn_short.data.cells import (
     without_impossible,
 )
 
-# %% ../../nbs/data/values.ipynb #7b2f469d
+# %% ../../nbs/data/values.ipynb #d134a8ae
 _LOW_CODES, _HIGH_CODES = (-1, -9, -99, -999, -9999), (99, 999, 9999)
 
 
@@ -41,7 +41,8 @@ def _without_codes(numbers: pd.Series) -> tuple[pd.Series, list[str]]:
     if not (coded := numbers.isin([*low, *high])).any():
         return numbers, []
     codes = format_list(f"{code:g}" for code in sorted(numbers[coded].unique()))
-    note = f"{coded.sum():,} images have a {numbers.name} of {codes}, which is off its scale and was taken as unknown."
+    images = counted(coded.sum(), "image[s] [has|have]")
+    note = f"{images} a {numbers.name} of {codes}, which is off its scale and was taken as unknown."
     return numbers.mask(coded), [note]
 
 # %% ../../nbs/data/values.ipynb #1857bd98
@@ -54,13 +55,13 @@ def _groups(cells: pd.Series, known: pd.Series) -> tuple[pd.Series, list[str]]:
         notes.append(f"In {cells.name}, {format_list(pairs)} were kept apart. If they are one group, write them alike.")
     return names.reindex(cells.index), notes
 
-# %% ../../nbs/data/values.ipynb #6d74b520
+# %% ../../nbs/data/values.ipynb #eaf623e8
 def parse_attribute(cells: pd.Series) -> tuple[pd.Series, list[str]]:
     """An attribute's values, NaN where unknown, and notes on what was assumed."""
     known, unit = ~is_missing(cells), age_unit(cells.name)
     numbers, capped = parse_ages(cells, unit) if unit else (parse_numbers(cells), [])
     words = known & numbers.isna()
-    notes = [f"{(~known).sum():,} images have no {cells.name}."] if not known.all() else []
+    notes = [f"{counted((~known).sum(), 'image[s] [has|have]')} no {cells.name}."] if not known.all() else []
     if words.any() and numbers.nunique() > 6 and words.sum() < numbers.count():
         raise bad_cells(cells, words, "not a number, unlike the rest. Write a number, or leave the cell empty.")
     if words.any():
@@ -72,7 +73,7 @@ def parse_attribute(cells: pd.Series) -> tuple[pd.Series, list[str]]:
     numbers, unknown = without_impossible(numbers, cells, unit) if unit else _without_codes(numbers)
     return numbers, notes + capped + unknown
 
-# %% ../../nbs/data/values.ipynb #ba30aeff
+# %% ../../nbs/data/values.ipynb #65745693
 UNCERTAIN = {"drop": np.nan, "negative": 0.0, "positive": 1.0}
 
 
@@ -85,7 +86,7 @@ def _settle(cells: pd.Series, unsure: pd.Series, policy: str | None, kind: str, 
         problem = f"the label is uncertain (-1) or blank. Set `uncertain` to {policies}, and `blank` if blanks differ."
         raise bad_cells(cells, unsure, problem)
     fate = "left out" if policy == "drop" else f"taken as {policy}"
-    return [f"{unsure.sum():,} images with {kind} label were {fate}."]
+    return [counted(unsure.sum(), f"image[s] with {kind} label [was|were] {fate}.")]
 
 # %% ../../nbs/data/values.ipynb #eb046a47
 def _class_names(cells: pd.Series) -> pd.Series:

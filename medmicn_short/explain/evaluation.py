@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['SEEN', 'measure_network']
 
-# %% ../../nbs/explain/evaluation.ipynb #5a8e13e6
+# %% ../../nbs/explain/evaluation.ipynb #3fdf51c2
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import torch
 
-from ..core.errors import InputError, format_list
+from ..core.errors import InputError, counted, format_list
 from ..core.progress import begin
 from ..data.cohort import Cohort
 from .assessment import Assessment, assess
@@ -20,8 +20,8 @@ from ..models.network import Network
 from ..training.features import image_vectors
 from ..training.saving import ModelMetadata, seen_patients
 
-# %% ../../nbs/explain/evaluation.ipynb #38fa2622
-SEEN = "have an image or an identifier that the model was trained or validated on, so these figures may flatter it."
+# %% ../../nbs/explain/evaluation.ipynb #f94e59d8
+SEEN = "an image or an identifier that the model was trained or validated on, so these figures may flatter it."
 
 
 def measure_network(network: Network, origin: ModelMetadata, cohort: Cohort) -> tuple[Cohort, pd.DataFrame, Assessment]:
@@ -35,5 +35,6 @@ def measure_network(network: Network, origin: ModelMetadata, cohort: Cohort) -> 
     predictions = cohort.listed().assign(predicted=np.array(classes)[y_proba.argmax(1)], probability=y_proba.max(1))
     predictions[[f"p_{name}" for name in classes]] = y_proba
     if (seen := seen_patients(origin.patients, cohort) & test).any():
-        cohort = replace(cohort, notes=(*cohort.notes, f"{table.patient[seen].nunique():,} test patients {SEEN}"))
+        note = counted(table.patient[seen].nunique(), f"test patient[s] [has|have] {SEEN}")
+        cohort = replace(cohort, notes=(*cohort.notes, note))
     return cohort, predictions, assess(network, cohort, f[torch.tensor(test)])

@@ -6,7 +6,7 @@
 __all__ = ['ALPHA', 'POWER', 'MIN_PATIENTS', 'association_p', 'adjusted_test', 'unfairness_p', 'scores_p', 'score_test',
            'too_few_patients', 'Unfairness', 'judge_predictions', 'Baseline', 'judge_baseline', 'judge_folds']
 
-# %% ../../nbs/metrics/error_tests.ipynb #faf7d3ff
+# %% ../../nbs/metrics/error_tests.ipynb #1c189653
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
+from ..core.errors import counted
 from ..data.attribute import Attribute
 from .classification import predict_labels
 from .cross_fitting import join_predictions, out_of_fold, tune_folds
@@ -74,10 +75,10 @@ ALPHA = 0.05  # the level of every test
 POWER = 0.8  # an effect is detectable if a test finds it this often
 MIN_PATIENTS = 10
 
-# %% ../../nbs/metrics/error_tests.ipynb #ed0b1da5
+# %% ../../nbs/metrics/error_tests.ipynb #06b58252
 def _lack(members: Targets, image: str) -> str | None:
     if members.patients < MIN_PATIENTS:
-        return f"only {members.patients} test patients have {image}, and {MIN_PATIENTS} are needed"
+        return f"only {counted(members.patients, 'test patient[s] [has|have]')} {image}, and {MIN_PATIENTS} are needed"
     sizes = pd.Series(members.patient).groupby(members.attribute.values).nunique()
     if members.attribute.groups and (sizes >= MIN_PATIENTS // 2).sum() < 2:
         return f"fewer than two groups have {MIN_PATIENTS // 2} test patients with {image}"
@@ -91,7 +92,7 @@ def too_few_patients(test: Targets) -> str | None:
     lacks = [_lack(test[test.label == code], f"an image of {name}") for code, name in enumerate(test.classes)]
     return None if lacks.count(None) >= 2 else next(filter(None, lacks))
 
-# %% ../../nbs/metrics/error_tests.ipynb #b7d892a8
+# %% ../../nbs/metrics/error_tests.ipynb #da0d0106
 @dataclass(frozen=True, eq=False)
 class Unfairness:
     """Whether a model's errors depend on an attribute, or the `reason` why we cannot tell."""
@@ -111,7 +112,7 @@ def judge_predictions(y_pred: np.ndarray, test: Targets, confounders: Sequence[A
     if sum(len(np.unique(test.patient[rows])) >= MIN_PATIENTS for rows in sides) < 2:
         return Unfairness(reason=f"fewer than two classes have {MIN_PATIENTS} test patients")
     if not test.classes and (y_pred.all() or not y_pred.any()):
-        return Unfairness(reason="the model gives every image the same call")
+        return Unfairness(reason="the model gives every image the same prediction")
     found = adjusted_test(y_pred, test.label, attribute, confounders, test.patient)
     if not np.ptp(attribute.values) or (np.isnan(found.contrasts).all() and any(y_pred[rows].std() for rows in sides)):
         return Unfairness(reason=f"{attribute.name} does not vary among images that are otherwise alike")

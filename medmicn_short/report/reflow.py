@@ -23,7 +23,7 @@ from matplotlib.text import Text
 from matplotlib.transforms import Bbox
 from PIL import Image
 
-# %% ../../nbs/report/reflow.ipynb #9129ce19
+# %% ../../nbs/report/reflow.ipynb #4a3a90e7
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "medmicn_short"}
 
 
@@ -35,8 +35,10 @@ def figure_file(figure: Figure, kind: str) -> bytes:
     buffer, whole = io.BytesIO(), Bbox.union([figure.bbox_inches, figure.get_tightbbox()])
     with mpl.rc_context(_SVG):
         figure.savefig(buffer, format=kind, dpi=100, bbox_inches=whole, metadata={"Date": None})
-    # One control character in a label would make the whole file invalid XML.
-    return re.sub(rb"[\0-\x08\x0b\x0c\x0e-\x1f]", b" ", buffer.getvalue()) if kind == "svg" else buffer.getvalue()
+    if kind != "svg":
+        return buffer.getvalue()
+    svg = buffer.getvalue().replace(b"*{", b"text{white-space: pre} *{", 1)
+    return re.sub(rb"[\0-\x08\x0b\x0c\x0e-\x1f]", b" ", svg)  # one control character would make it invalid XML
 
 
 def lacks_glyphs(figure: Figure) -> bool:
