@@ -172,6 +172,8 @@ def lab_server(tmp_path_factory):
     options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--LabApp.news_url=None"]
     options.append("--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate")
     options.append("--LabApp.extension_manager=readonly")
+    (settings := state / "@jupyterlab/apputils-extension").mkdir(parents=True)
+    (settings / "notification.jupyterlab-settings").write_text('{"fetchNews": "false"}')  # its question hides a corner
     environment = os.environ | dict.fromkeys(folders, str(state))
     with subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=environment) as process:
         try:
@@ -215,8 +217,7 @@ class Lab:
         pytest.fail(f"cell {number} did not start")
 
     def stop_kernels(self):
-        """Close the notebook, and end every kernel."""
-        self.page.goto("about:blank")
+        """End every kernel."""
         address, headers = f"{self.server.url}api/sessions", {"Authorization": f"token {self.server.token}"}
         for session in self.page.request.get(address, headers=headers).json():
             self.page.request.delete(f"{address}/{session['id']}", headers=headers)

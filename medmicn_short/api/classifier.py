@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Paths', 'Corrections', 'Explanation', 'Classifier', 'reading_images', 'load_model', 'train_classifier']
 
-# %% ../../nbs/api/classifier.ipynb #a040c508
+# %% ../../nbs/api/classifier.ipynb #ced9705f
 import copy
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields, replace
@@ -32,9 +32,10 @@ from ..models.baselines import Output
 from ..models.logic import SEMANTICS, TNORMS
 from ..models.network import DEPTHS, HEADS, ModelConfig, Network
 from ..models.rulebook import Rulebook
-from ..report.card import card_plot
+from ..report.card import DECIDING_HEADS, card_plot
 from ..report.model_card import MODEL_CARD, ModelCard
 from ..report.page import AUTOMATIC, Plot, Section
+from ..report.rule_table import readable_rules
 from ..training.features import image_vectors
 from ..training.records import record_training
 from ..training.saving import ModelMetadata, load_network, record_patients, save_network
@@ -63,7 +64,7 @@ def _imposed(given: Corrections, count: int, network: Network) -> Tensor | None:
         numbers.reindex(columns=list(network.design.concepts)).to_numpy("float32"), device=network.device
     )
 
-# %% ../../nbs/api/classifier.ipynb #e1e08b5f
+# %% ../../nbs/api/classifier.ipynb #cfd4b691
 @dataclass(frozen=True, eq=False, repr=False)
 class Explanation(Card):
     """One image's concept scores, rule and saliency. In a notebook it shows as one card."""
@@ -82,7 +83,7 @@ def _explain(model: "Classifier", path: str | Path, concepts: Corrections) -> Ex
     card = explain_image(network, path, _imposed(concepts, 1, network))
     titles = dict(zip(model.classes, class_titles(origin.task, model.classes), strict=True))
     caution = "Trained on synthetic data. " * origin.synthetic + f"{AUTOMATIC} " * origin.automatic_concepts
-    plot = card_plot(card, "card", titles, network.design.head in ("rulebook", "dcr"), caution)
+    plot = card_plot(card, "card", titles, network.design.head in DECIDING_HEADS, caution)
     return Explanation(**{field.name: getattr(card, field.name) for field in fields(card)}, plot=plot)
 
 
@@ -92,7 +93,7 @@ def _infer(network: Network, paths: Paths, concepts: Corrections) -> tuple[Outpu
     output = network.head.infer(image_vectors(network, listed), imposed)
     return output, paths.index if isinstance(paths, pd.Series) else None
 
-# %% ../../nbs/api/classifier.ipynb #50b88b11
+# %% ../../nbs/api/classifier.ipynb #5bfe9934
 @dataclass(frozen=True, eq=False, repr=False)
 class _TrainedModel:
     network: Network
@@ -117,7 +118,7 @@ class _TrainedModel:
     def rules(self) -> pd.DataFrame:
         """A row per rule: class, rule, and its support and precision on validation images."""
         table = pd.DataFrame(self.origin.rules, columns=["class", "rule", "support", "precision"])
-        return table.astype({"precision": float})
+        return readable_rules(table.astype({"precision": float}), self.origin.task, self.classes)
 
     @property
     def model_card(self) -> ModelCard:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ScoreAudit', 'ConceptAttribution', 'wrap_trace', 'Mitigation', 'wrap_mitigation', 'Audit', 'wrap_findings']
 
-# %% ../../nbs/api/results.ipynb #d18e2a19
+# %% ../../nbs/api/results.ipynb #23ab59d4
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -39,6 +39,7 @@ from ..report.mitigation import alternatives_section, mitigation_section, mitiga
 from ..report.outline import changed_cards, joint_summary, model_outline, second_question, sweep_outline
 from ..report.own_model import own_summary
 from ..report.page import Plot, Report, Section
+from ..report.rule_table import readable_rules
 
 # %% ../../nbs/api/results.ipynb #294c2198
 @dataclass(frozen=True, eq=False, repr=False)
@@ -96,7 +97,7 @@ class ScoreAudit(ScoreCheck, Report):
         if self.result.comparison is not None:
             self.correction.save(folder / "correction.json")
 
-# %% ../../nbs/api/results.ipynb #4d8592d4
+# %% ../../nbs/api/results.ipynb #7d44e495
 @dataclass(frozen=True, eq=False)
 class ConceptAttribution:
     """How the attribute reaches the decision."""
@@ -122,7 +123,7 @@ def wrap_trace(trace: AttributeTrace, cohort: Cohort, attribute: str) -> Concept
     """`trace` with its model as a `Classifier`, and with cards."""
     model = Classifier(*trace.model)
     cards = changed_cards(lambda path: model.explain(path).plot, cohort, trace.changed, attribute)
-    found = trace.baseline, trace.rules, trace.where, trace.changed
+    found = trace.baseline, readable_rules(trace.rules, cohort.task, model.classes), trace.where, trace.changed
     return ConceptAttribution(trace.carriers, model, *found, cards, trace.fold_y_pred)
 
 # %% ../../nbs/api/results.ipynb #52bf8926
