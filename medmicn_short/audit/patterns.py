@@ -108,8 +108,8 @@ def propose(view: View, features: Tensor, cells: Tensor) -> Proposal:
     starts = skewed_directions(z.flatten(0, 1), 6 if view.kind == "anywhere" else 3)
     return Proposal(view, whiten, torch.cat([starts, *(sharpen(z, starts, share) for share in SHARES)], 1))
 
-# %% ../../nbs/audit/patterns.ipynb #f866e5d4
-QUOTAS = {"whole": 24, "anywhere": 16, "fixed": 20}
+# %% ../../nbs/audit/patterns.ipynb #18f92ff0
+QUOTAS = {"whole": 32, "anywhere": 24, "fixed": 20}
 MAX_CORRELATION = 0.75
 
 

@@ -44,8 +44,15 @@ def _padding(grey: np.ndarray) -> float:
     busy = [np.flatnonzero(np.ptp(grey, axis) > 0.02) for axis in (0, 1)]
     return 1 - float(np.prod([(lines[-1] - lines[0] + 1) / len(grey) if len(lines) else 0 for lines in busy]))
 
-# %% ../../nbs/data/image_measures.ipynb #7c2ac1b5
-MEASURES = ("brightness", "contrast", "sharpness", "noise", "padding", "red tint", "yellow tint", "colourfulness")
+# %% ../../nbs/data/image_measures.ipynb #0deb74ec
+def _skipped_greys(channel: np.ndarray) -> float:
+    counts = np.bincount((255 * channel.clip(0, 1)).round().astype(int).ravel())
+    low, high = np.searchsorted(counts.cumsum(), [0.05 * channel.size, 0.95 * channel.size])
+    return float((counts[low : high + 1] == 0).mean())
+
+# %% ../../nbs/data/image_measures.ipynb #17fe1930
+_OF_COLOUR = ("red tint", "yellow tint", "colourfulness")
+MEASURES = ("brightness", "contrast", "sharpness", "noise", "padding", "skipped greys", *_OF_COLOUR)
 QUANTILES = 16
 
 
@@ -55,7 +62,7 @@ def measure_image(shown: np.ndarray) -> np.ndarray:
     grey, (red, green, blue) = mosaic.mean(0), np.resize(mosaic.mean((1, 2)), 3)
     found = {"brightness": grey.mean(), "contrast": grey.std(), **_grain(grey), "padding": _padding(grey)}
     found |= {"red tint": red - green, "yellow tint": (red + green) / 2 - blue}
-    found["colourfulness"] = np.ptp(mosaic, 0).mean()
+    found |= {"colourfulness": np.ptp(mosaic, 0).mean(), "skipped greys": _skipped_greys(mosaic[0])}
     ordered = np.sort(mosaic.reshape(len(mosaic), -1))
     quantiles = ordered[:, np.linspace(0, ordered.shape[1] - 1, QUANTILES).astype(int)]
     return np.concatenate([[found[name] for name in MEASURES], np.resize(quantiles, 3 * QUANTILES)], dtype="float32")
