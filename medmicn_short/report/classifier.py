@@ -82,7 +82,7 @@ def classifier_answer_section(assessment: Assessment, cohort: Cohort, design: Mo
     headline = f"{_HEAD_NAMES[design.head]} is right on {test['accuracy']:.1%} of test images"
     return Section(headline, blocks, banner=SYNTHETIC * cohort.synthetic)
 
-# %% ../../nbs/report/classifier.ipynb #c78f8c88
+# %% ../../nbs/report/classifier.ipynb #446d8071
 def confusion_plot(counts: np.ndarray, titles: Sequence[str]) -> Plot:
     """Test images by true and predicted class, from `counts` (classes, classes)."""
 
@@ -96,9 +96,16 @@ def confusion_plot(counts: np.ndarray, titles: Sequence[str]) -> Plot:
         ax.set(xlabel="Predicted class", ylabel="True class")
 
     side = 3 + 0.3 * min(len(titles), 12)
-    return Plot("confusion", "Test images by class. Those off the diagonal are errors.", draw, (side + 1.5, side))
+    errors = counts - np.diag(counts.diagonal())
+    true, predicted = np.unravel_index(errors.argmax(), errors.shape)
+    alt = f"Grid of true against predicted class. Of {counts.sum():,.0f} test images, {counts.trace():,.0f} are right."
+    if errors.any():
+        alt += f" The commonest error takes {titles[true]} for {titles[predicted]}, in {errors.max():,.0f} of them."
+    return Plot(
+        "confusion", "Test images by class. Those off the diagonal are errors.", draw, (side + 1.5, side), alt=alt
+    )
 
-# %% ../../nbs/report/classifier.ipynb #ecb0b7c7
+# %% ../../nbs/report/classifier.ipynb #1e952711
 def _draw_curves(ax: Axes, table: pd.DataFrame, x: str, labels: dict[str, str]) -> None:
     """A line for each column in `labels`, against the whole numbers in the column `x`."""
     sns.lineplot(table.set_index(x)[list(labels)].rename(columns=labels), estimator=None, markers=True, ax=ax)
@@ -117,9 +124,13 @@ def training_plot(history: pd.DataFrame) -> Plot:
     caption = (
         "We keep the epoch with the lowest validation loss. If it is the last and still falling, more epochs may help."
     )
-    return Plot("training", caption, draw, (6, 3))
+    alt = (
+        f"Line chart of loss by epoch. The validation loss starts at {history.val_loss.iloc[0]:.2f}, and is lowest, "
+        f"{history.val_loss.min():.2f}, at epoch {history.epoch[history.val_loss.idxmin()]} of {history.epoch.max()}."
+    )
+    return Plot("training", caption, draw, (6, 3), alt=alt)
 
-# %% ../../nbs/report/classifier.ipynb #0112800b
+# %% ../../nbs/report/classifier.ipynb #a40bfdd0
 def intervention_plot(curve: pd.DataFrame) -> Plot:
     """Accuracy against the number of concepts corrected."""
 
@@ -134,9 +145,13 @@ def intervention_plot(curve: pd.DataFrame) -> Plot:
         "What a clinician gains by correcting concepts. A flat line means that corrections change nothing; a falling "
         "one, that the model's scores tell the class better than the labels do."
     )
-    return Plot("interventions", caption, draw, (6, 3.2))
+    alt = (
+        f"Line chart of accuracy as concepts are corrected. It goes from {curve.random.iloc[0]:.1%} with none to "
+        f"{curve.random.iloc[-1]:.1%} with all {curve.corrected.iloc[-1]}."
+    )
+    return Plot("interventions", caption, draw, (6, 3.2), alt=alt)
 
-# %% ../../nbs/report/classifier.ipynb #f9a8aa4c
+# %% ../../nbs/report/classifier.ipynb #6f9f5502
 _MEASURES = {
     "concept_f1": ("Concept F1, mean over concepts", "near 1"),
     "concept_auc": ("Concept AUC, mean over concepts", "near 1"),
@@ -144,7 +159,7 @@ _MEASURES = {
     "rule_length": ("Concepts in a rule, mean", "5 or fewer"),
     "rule_agreement": ("Share of predictions that the rules agree with", "1"),
     "follows_swap": ("Share of predictions that follow a swap of concepts", "near 1"),
-    "bypass_share": ("Share of the logit that bypasses the concepts", "0"),
+    "bypass_share": ("Share of the score that bypasses the concepts", "0"),
     "randomised_saliency": ("Correlation of saliency with that of shuffled weights", "near 0"),
 }
 
@@ -163,9 +178,19 @@ def alignment_blocks(assessment: Assessment) -> list[Block]:
         "Pointing is the share of saliency maps whose peak is inside the finding's mask or box, with its 95% "
         "interval. Beside it is the score of one fixed point, chosen on other patients."
     )
-    return [*blocks, how + f" Not shown to beat that point: {', '.join(no_better)}." * bool(len(no_better)), pointing]
+    how += f" Not shown to beat that point: {', '.join(no_better)}." * bool(len(no_better))
+    shown = [
+        (
+            row.finding,
+            row.images,
+            f"{row.pointing:.0%} ({row.low:.0%}\xa0to\xa0{row.high:.0%})",
+            f"{row.fixed_point:.0%}",
+        )
+        for row in pointing.itertuples()
+    ]
+    return [*blocks, how, pd.DataFrame(shown, columns=["Finding", "Images", "Pointing", "Fixed point"])]
 
-# %% ../../nbs/report/classifier.ipynb #46a42019
+# %% ../../nbs/report/classifier.ipynb #b2e6ef98
 def rules_section(rules: pd.DataFrame, cohort: Cohort, design: ModelConfig, precedence: Sequence[str]) -> Section:
     """The model's rules. `precedence` is the order in which a rulebook's classes win ties."""
     titles = dict(zip(design.classes, class_titles(cohort.task, design.classes), strict=True))
@@ -179,9 +204,10 @@ def rules_section(rules: pd.DataFrame, cohort: Cohort, design: ModelConfig, prec
     counted = (
         "Support counts the validation images that a rule applies to; precision is the share of them in its class."
     )
-    return Section("The rules", [f"{how} {counted}", rules.assign(**{"class": rules["class"].map(titles)})])
+    shown = rules.assign(**{"class": rules["class"].map(titles)}).rename(columns=str.capitalize)
+    return Section("The rules", [f"{how} {counted}", shown])
 
-# %% ../../nbs/report/classifier.ipynb #f05985f1
+# %% ../../nbs/report/classifier.ipynb #1f276b93
 def closing_sections(cohort: Cohort) -> list[Section]:
     """The data, and the limits."""
     titles = class_titles(cohort.task, cohort.classes)
@@ -189,13 +215,14 @@ def closing_sections(cohort: Cohort) -> list[Section]:
         index=cohort.classes, columns=SPLITS, fill_value=0
     )
     table = counts.set_axis(titles).rename_axis(index="Images", columns=None).reset_index()
+    table = table.rename(columns={"train": "Training", "val": "Validation", "test": "Test"})
     notes = [*[f"The positive class is {titles[-1]}."] * (len(titles) == 2), *check_notes(cohort)]
     limits = [
         "Every class weighed the same in training, so probabilities assume that the classes are equally common. "
         "They are not calibrated risks.",
         "The test patients come from the same source as the training patients. Elsewhere the model may do worse.",
-        "An explanation does not show that the model is fair. The short_sweep report tests for shortcuts.",
-        "Its cards show patients' images. To pass the report on, make it `shareable`.",
+        "An explanation does not show that the model is fair. The shortcut audit tests that.",
+        "Its cards show patients' images. To pass the report on, save it as shareable, which leaves them out.",
         RESEARCH_USE,
     ]
     return [Section("The data", [table, notes]), Section("Limits", [limits])]

@@ -41,7 +41,7 @@ def example_cards(explain: Callable[[str], Plot], cohort: Cohort, predictions: p
         plots.append(replace(plot, name=f"card_{number}", caption=f"{truth} {plot.caption}"))
     return plots
 
-# %% ../../nbs/report/evaluation.ipynb #70294848
+# %% ../../nbs/report/evaluation.ipynb #5f323d71
 def classifier_outline(
     design: ModelConfig,
     origin: ModelMetadata,
@@ -57,7 +57,8 @@ def classifier_outline(
     training = [training_plot(pd.DataFrame(origin.history))] if origin.history else []
     how = "Warm colours mark the evidence for what each panel names; after NOT, the evidence that it is absent."
     source = "automatic labels" if cohort.automatic_concepts else "labels"
-    concepts = Section(f"Each concept against its {source}, on test images", [assessment.concepts])
+    each = assessment.concepts.rename(columns=str.capitalize).rename(columns={"Auc": "AUC"})
+    concepts = Section(f"Each concept against its {source}, on test images", [each])
     answer = classifier_answer_section(assessment, cohort, design)
     cautions = [f"Caution: {note}" for note in cohort.notes if note.endswith(SEEN)]
     return [

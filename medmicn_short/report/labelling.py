@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['labelling_answer_section', 'control_plot', 'extremes_plot', 'trust_sections']
 
-# %% ../../nbs/report/labelling.ipynb #92ede2b6
+# %% ../../nbs/report/labelling.ipynb #496179d8
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 
 import pandas as pd
 import seaborn as sns
 from matplotlib.figure import Figure
+from torch import Tensor
 from torch.nn import functional as F
 
 from ..concepts.filters import ConceptScores
@@ -60,7 +61,7 @@ def labelling_answer_section(concepts: pd.DataFrame, scored: ConceptScores, coho
     headline = f"{len(kept)} of {len(concepts)} concepts were kept, with automatic labels for {len(cohort):,} images"
     return Section(headline, blocks, banner=SYNTHETIC * cohort.synthetic)
 
-# %% ../../nbs/report/labelling.ipynb #07ee5a89
+# %% ../../nbs/report/labelling.ipynb #194e8820
 def control_plot(concepts: pd.DataFrame, control: str) -> Plot:
     """Each concept's AUC, and the AUC that it has to beat."""
 
@@ -76,21 +77,20 @@ def control_plot(concepts: pd.DataFrame, control: str) -> Plot:
         figure.legend(loc="outside upper center", ncols=3)
 
     caption = f"The controls are {control}. Only one in twenty of them passes the end of the grey bar; a concept must."
-    return Plot("controls", caption, draw, (7, 1.2 + 0.22 * len(concepts)))
+    alt = (
+        "Dot chart of each concept's AUC against its control. Better than the control: "
+        f"{concepts.flagged.eq(False).sum()} of {len(concepts)}. The highest AUC is {concepts.evidence.max():.2f}."
+    )
+    return Plot("controls", caption, draw, (7, 1.2 + 0.22 * len(concepts)), alt=alt)
 
-# %% ../../nbs/report/labelling.ipynb #07e4126f
-def _draw_extremes(
-    scored: ConceptScores, name: str, paths: Sequence[str], scores: Sequence[float], figure: Figure
-) -> None:
+# %% ../../nbs/report/labelling.ipynb #e82872fb
+def _pictures(scored: ConceptScores, name: str, paths: Sequence[str]) -> list[tuple[Tensor, Tensor]]:
+    """Each image, as far as the model saw it, and its heatmap."""
     heat = scored.detector.heatmaps(paths)[..., scored.scores.columns.get_loc(name)]
     spec = scored.detector.encoder.spec
     heat = F.interpolate(heat[:, None], spec.image_size, mode="bicubic")[:, 0]
     heat = ((heat - heat.median()) / (heat.max() - heat.median() + 1e-9)).clamp(0, 1)
-    columns = figure.subplots(2, len(paths), squeeze=False).T
-    for column, path, score, one in zip(columns, paths, scores, heat, strict=True):
-        image = scored.detector.encoder.windows([path])[0][0] / 255  # the part that the heatmap covers
-        show_image(column[0], image, f"score {score:.3f}")
-        show_image(column[1], image, "", one)
+    return [(scored.detector.encoder.windows([path])[0][0] / 255, one) for path, one in zip(paths, heat, strict=True)]
 
 
 def extremes_plot(scored: ConceptScores, cohort: Cohort, row: pd.Series, number: int) -> Plot:
@@ -98,14 +98,38 @@ def extremes_plot(scored: ConceptScores, cohort: Cohort, row: pd.Series, number:
     ranked = cohort.table.assign(_score=scored.scores[row.concept]).query("split == 'train'").sort_values("_score")
     shown = pd.concat([ranked[::-1].drop_duplicates("patient")[:3], ranked.drop_duplicates("patient")[:3][::-1]])
     fate = "kept" if row.kept else f"left out: {row.reason}"
-    caption = (
-        f"{row.concept} ({fate}). The highest scores are on the left and the lowest on the right; warm colours "
-        f"show where the model finds it. Above {row.threshold:.3f} the label is 1."
-    )
-    draw = partial(_draw_extremes, scored, row.concept, shown.image.tolist(), shown["_score"].tolist())
-    return Plot(f"concept_{number}", caption, draw, (9, 3.2), private=True)
+    pictures, scores = cache(partial(_pictures, scored, row.concept, shown.image.tolist())), shown["_score"]
 
-# %% ../../nbs/report/labelling.ipynb #939ed7dd
+    def draw(figure: Figure) -> None:
+        columns = figure.subplots(2, len(shown), squeeze=False).T
+        for column, (image, heat), score in zip(columns, pictures(), scores, strict=True):
+            show_image(column[0], image, f"score {score:.3f}")
+            show_image(column[1], image, "", heat)
+
+    caption = (
+        f"{row.concept} ({fate}). The highest scores come first, and then the lowest. Under each image, warm colours "
+        f"show where the model finds it. Above {row.threshold:.3f} it is labelled as present."
+    )
+    alt = (
+        f"The training images that score highest and lowest for {row.concept}, from {scores.max():.3f} down to "
+        f"{scores.min():.3f}, each with its heatmap."
+    )
+    return Plot(f"concept_{number}", caption, draw, (9, 3.2), private=True, alt=alt)
+
+# %% ../../nbs/report/labelling.ipynb #70f4f6e1
+_COLUMNS = {
+    "concept": "Concept",
+    "pooling": "Part of the image",
+    "judged_by": "Judged by",
+    "evidence": "Its AUC",
+    "control": "AUC to beat",
+    "reason": "Why it was left out",
+    "auc": "AUC",
+    "within_class_auc": "AUC within classes",
+    "f1": "F1",
+}
+
+
 def trust_sections(
     concepts: pd.DataFrame, scored: ConceptScores, labels: pd.DataFrame, cohort: Cohort
 ) -> list[Section]:
@@ -115,11 +139,12 @@ def trust_sections(
     shares = shares.rename_axis("Concept").reset_index(allow_duplicates=True)
     judged = concepts[["concept", "pooling", "judged_by", "evidence", "control"]]
     compared = concepts[["concept", "auc", "within_class_auc", "f1"]].dropna(subset="auc")
+    judged, compared = judged.rename(columns=_COLUMNS), compared.rename(columns=_COLUMNS)
     how = "On test images. A score that knows only the class has a high AUC, and 0.5 within classes."
     limits = [
         "Beating the control shows that a score follows something real, not that it follows what its name says.",
         "Thresholds are fitted without true prevalences, so trust the order of the scores more than the labels' count.",
-        "Its figures of each concept show patients' images. To pass the report on, make it `shareable`.",
+        "Its figures of each concept show patients' images. To pass the report on, save it as shareable.",
         RESEARCH_USE,
     ]
     pictures = [extremes_plot(scored, cohort, row, number) for number, (_, row) in enumerate(concepts.iterrows(), 1)]
