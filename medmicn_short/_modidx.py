@@ -264,6 +264,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                          'medmicn_short/api/namespace.py'),
                                              'medmicn_short.api.namespace._suspects': ( 'api/namespace.html#_suspects',
                                                                                         'medmicn_short/api/namespace.py'),
+                                             'medmicn_short.api.namespace._unknown': ( 'api/namespace.html#_unknown',
+                                                                                       'medmicn_short/api/namespace.py'),
                                              'medmicn_short.api.namespace.read_parameters': ( 'api/namespace.html#read_parameters',
                                                                                               'medmicn_short/api/namespace.py')},
             'medmicn_short.api.notebooks': { 'medmicn_short.api.notebooks._copy_contents': ( 'api/notebooks.html#_copy_contents',

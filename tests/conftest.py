@@ -64,12 +64,12 @@ def run_cells(tmp_path, monkeypatch):
 
     def run(name, folder=ROOT / "nbs", **parameters):
         notebook = nbformat.read(folder / f"{name}.ipynb", 4)
-        names = {"__name__": "__main__"}
-        for cell in notebook.cells:
-            if cell.cell_type == "code":
-                exec(cell.source, names)
-            if "parameters" in cell.metadata.get("tags", []):
-                names |= {"out_dir": "out"} | parameters
+        names = {"__name__": "__main__", "_ih": [], "_given": {"out_dir": "out"} | parameters}
+        injected = "# Parameters\n" + "".join(f"{key} = _given[{key!r}]\n" for key in names["_given"])
+        for cell in [cell for cell in notebook.cells if cell.cell_type == "code"]:
+            for source in [cell.source, *[injected] * ("parameters" in cell.metadata.get("tags", []))]:
+                names["_ih"].append(source)  # as IPython does
+                exec(source, names)
         return json.loads((tmp_path / "out" / "summary.json").read_text(), parse_constant=pytest.fail)
 
     return run

@@ -128,7 +128,7 @@ def _add_compare(commands: Any) -> None:
     compare.add_argument("--same-images", action="store_true", help="take rows of one name or number as one image")
     compare.add_argument("--shareable", action="store_true", help="leave the names of files and folders out")
 
-# %% ../../nbs/api/cli.ipynb #ebb7320e
+# %% ../../nbs/api/cli.ipynb #f3f7d591
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
@@ -178,3 +178,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         ](given)
     except InputError as error:
         parser.exit(2, f"medmicn-short: {error}\n")
+    except KeyboardInterrupt:
+        parser.exit(130, "\nmedmicn-short: Stopped. The same command will go on from the work that was cached.\n")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FIRST_HEADING', 'Given', 'read_parameters']
 
-# %% ../../nbs/api/namespace.ipynb #0e16120f
+# %% ../../nbs/api/namespace.ipynb #b4995da4
 import ast
 import difflib
 import os
@@ -14,7 +14,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from ..core.errors import InputError, validate_choice
+from ..core.errors import InputError, format_list
 
 # %% ../../nbs/api/namespace.ipynb #15c4033d
 class _Cell(NamedTuple):
@@ -53,9 +53,15 @@ def _parameter_cells(history: Sequence[_Cell], fields: Collection[str]) -> list[
             return [cell, *injected]
     return injected
 
-# %% ../../nbs/api/namespace.ipynb #8394e861
+# %% ../../nbs/api/namespace.ipynb #34c43e26
 def _is_plain(value: object) -> bool:
     return isinstance(value, str | int | float | list | tuple | dict | os.PathLike | None)
+
+
+def _unknown(name: str, fields: Collection[str]) -> InputError:
+    close = difflib.get_close_matches(name.lower(), fields, n=1)
+    hint = f"Did you mean '{close[0]}'?" if close else f"Choose from: {format_list(sorted(fields), 100)}."
+    return InputError(f"Unknown parameter '{name}'. {hint}")
 
 
 def _suspects(namespace: Mapping[str, Any], history: Sequence[_Cell], fields: Collection[str]) -> list[str]:
@@ -72,7 +78,7 @@ def _suspects(namespace: Mapping[str, Any], history: Sequence[_Cell], fields: Co
     latest = next((names for cell in reversed(history) if (names := near(cell.names))), [])
     return [name for name in latest or near(namespace) if _is_plain(namespace.get(name))]
 
-# %% ../../nbs/api/namespace.ipynb #404f8e9f
+# %% ../../nbs/api/namespace.ipynb #887db14e
 class Given(NamedTuple):
     """The parameters that a notebook sets, and the names that other cells have set in vain."""
 
@@ -85,7 +91,7 @@ def read_parameters(namespace: Mapping[str, Any], fields: Collection[str]) -> Gi
     history = [_read_cell(source) for source in namespace.get("_ih", ())]
     for name in _suspects(namespace, history, fields):
         if name not in fields and not name.startswith(("_", "PAPERMILL_")):
-            raise InputError(f"Unknown parameter '{name}'. Write it as '{validate_choice('parameter', name, fields)}'.")
+            raise _unknown(name, fields)
     now = {name: namespace[name] for name in fields if name in namespace}
     plain, cells = {name: value for name, value in now.items() if _is_plain(value)}, _parameter_cells(history, fields)
     values = {name: cell.literals.get(name, now.get(name)) for cell in cells for name in cell.names & {*fields}}

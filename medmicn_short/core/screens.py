@@ -12,10 +12,10 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import Any, TextIO
 
-# %% ../../nbs/core/screens.ipynb #3727f96b
+# %% ../../nbs/core/screens.ipynb #2fdb98b5
 def format_duration(seconds: float) -> str:
     """A time in the one or two units that a person would use."""
-    if seconds < 89.5:
+    if seconds < 100:
         return f"{seconds:.0f} s"
     hours, minutes = divmod(round(seconds / 60), 60)
     return f"{hours} h {minutes} min" if hours else f"{minutes} min"
@@ -51,7 +51,7 @@ class Status:
     def __str__(self) -> str:
         return f"{self.heading}: {self.words}" if self.words else self.heading
 
-# %% ../../nbs/core/screens.ipynb #5d352f48
+# %% ../../nbs/core/screens.ipynb #8641e554
 LOG_EVERY = 30  # seconds
 
 
@@ -78,7 +78,7 @@ class Console:
             self.write(f"{status}\n" if self.keep else "")
         else:
             bar = "" if status.share is None else f"[{'#' * int(12 * status.share):.<12}] "
-            line = f"{status.heading}: {bar}{status.words}"[: shutil.get_terminal_size().columns - 1]
+            line = str(status).replace(": ", f": {bar}", 1)[: shutil.get_terminal_size().columns - 1]
             self.write(line)
             self.drawn = len(line)
 

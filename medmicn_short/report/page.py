@@ -7,7 +7,7 @@ __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Tone', 'Block', 'F
            'ACCESS', 'SYNTHETIC', 'CHECKED', 'Plot', 'draw_intervals', 'Command', 'Answers', 'flatten', 'Section',
            'shareable_section', 'page_html', 'save_page', 'Report', 'check_notes', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/page.ipynb #7fd6f558
+# %% ../../nbs/report/page.ipynb #27828395
 import base64
 import html
 import json
@@ -40,6 +40,7 @@ from numpy.typing import ArrayLike
 from ..audit.glance import glance_notes
 from ..core.errors import Private, format_list
 from ..core.files import atomic_write, to_jsonable, write_csv, write_json, write_text
+from ..core.progress import track
 from ..core.results import private_folder, staged_results
 from ..core.settings import describe_device
 from ..data.attribute import usual_kind
@@ -271,7 +272,7 @@ def shareable_section(section: Section, redactor: Redactor | None = None) -> Sec
     left_out = ["Patients' images are left out of this shareable report."] * pictured
     return replace(section, title=redact.text(section.title), blocks=[*public(section.blocks), *left_out])
 
-# %% ../../nbs/report/page.ipynb #34bb717b
+# %% ../../nbs/report/page.ipynb #e5f43a06
 def page_html(title: str, sections: Sequence[Section]) -> str:
     """One page that loads nothing. The first section is its opening."""
     opening = "".join(section.to_html(1, phone=True) for section in sections[:1])
@@ -280,10 +281,11 @@ def page_html(title: str, sections: Sequence[Section]) -> str:
 
 def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
     """Write `report.html`, and what it shows as `figures/*.svg` and `tables/*.csv`."""
-    write_text(folder / "report.html", page_html(title, sections))
-    for plot in (block for section in sections for block in flatten(section.blocks) if isinstance(block, Plot)):
+    plots = [block for section in sections for block in flatten(section.blocks) if isinstance(block, Plot)]
+    for plot in track(plots, unit="figure"):
         with atomic_write(folder / "figures" / f"{plot.name}.svg") as file:
             file.write_bytes(plot.svg)
+    write_text(folder / "report.html", page_html(title, sections))
     for section in sections:
         name = re.sub(r"[^a-z0-9]+", "_", section.title.lower()).strip("_")[:60]
         tables = [block for block in flatten(section.blocks) if isinstance(block, pd.DataFrame)]
