@@ -236,6 +236,11 @@ def check_own_model(made):
     assert set(made.fairness.summary) == {"age", "sex"}
 
 
+def check_paper(made):
+    assert summary_in("comparison")["paired_images"] == made.comparison.summary["paired_images"] > 0
+    assert "Everyone" in Path("my_model/model_card.html").read_text(encoding="utf-8")
+
+
 def check_reports(made):
     for page in (Path("out.html"), Path("results/train_micn/report.html")):
         assert ".png" not in page.read_text(encoding="utf-8")

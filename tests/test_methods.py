@@ -70,6 +70,7 @@ def test_each_option_of_a_sweep_changes_the_paragraph(arrays):
     }.items():
         assert before in usual and before not in changed and after in changed and after not in usual
     assert all(words in changed and words not in usual for words in ["at least 0.10", "20 percentage points"])
+    assert "inconclusive, and gave no p-value: only" in usual
 
 
 def test_the_paragraph_names_the_test_that_gave_the_verdict(arrays):

@@ -62,7 +62,7 @@ def _run(given: argparse.Namespace) -> int:
     print(f"\n{_answer(page.parent)}\nThe tables and figures are in {job.out_dir}.\nThe page is {copy}")
     return 0
 
-# %% ../../nbs/api/cli.ipynb #4177ac7a
+# %% ../../nbs/api/cli.ipynb #b904914a
 def _fetch(given: argparse.Namespace) -> int:
     from medmicn_short.data.download import fetch
 
@@ -81,8 +81,7 @@ def _compare(given: argparse.Namespace) -> int:
 
     comparison = compare_runs(given.a, given.b, same_images=given.same_images)
     comparison.save(given.out_dir, given.shareable)
-    print(*(section for section in comparison.sections if not section.folded), sep="\n\n")
-    print(f"\nThe page is {Path(given.out_dir, 'report.html')}")
+    print(f"{comparison.to_text()}\n\nThe page is {Path(given.out_dir, 'report.html')}")
     return 0
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'compare_runs']
 
-# %% ../../nbs/api/compare.ipynb #4c2c2b75
+# %% ../../nbs/api/compare.ipynb #2986622d
 import time
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,9 +20,9 @@ from ..core.errors import InputError
 from ..core.files import digest, to_jsonable
 from ..core.runs import Run, read_run
 from ..report.page import FORMAT_VERSION, Report, Section, provenance
-from ..report.runs import comparison_outline, describe_verdicts, differing_settings
+from ..report.runs import comparison_outline, describe_verdicts, differing_settings, without_plots
 
-# %% ../../nbs/api/compare.ipynb #546b1e64
+# %% ../../nbs/api/compare.ipynb #4bd72cb1
 @dataclass(frozen=True, eq=False, repr=False)
 class Comparison(Report):
     """Two runs side by side. `compare_runs` returns it.
@@ -59,6 +59,10 @@ class Comparison(Report):
     @cached_property
     def sections(self) -> list[Section]:
         return comparison_outline(self.a, self.b, self.pairing, self.differences, self.provenance)
+
+    def to_text(self) -> str:
+        """The comparison for a terminal."""
+        return "\n\n".join(str(without_plots(section)) for section in self.sections if not section.folded)
 
     def save(self, folder: str | Path, shareable: bool = False) -> None:
         """As `Report.save`, into a folder other than the two that were compared."""

@@ -6,7 +6,7 @@
 __all__ = ['sweep_sentences', 'remedy_sentences', 'lean_sentences', 'score_methods', 'audit_methods', 'fairness_methods',
            'batch_methods']
 
-# %% ../../nbs/report/audit_methods.ipynb #c4336be8
+# %% ../../nbs/report/audit_methods.ipynb #20a836df
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
@@ -20,6 +20,7 @@ from ..audit.probes import FOLDS
 from ..audit.score_check import ScoreCheck
 from ..audit.verdict import SweepAnalysis
 from ..data.cohort import Cohort
+from ..metrics.cross_fitting import split_folds
 from ..metrics.subgroups import FairnessOptions
 from ..metrics.targets import Targets
 from ..models.backbones import BackboneSpec
@@ -35,8 +36,9 @@ from medmicn_short.report.methods import (
 )
 from .page import Section
 from ..training.records import name_backbone
+from ..training.trainer import default_schedule
 
-# %% ../../nbs/report/audit_methods.ipynb #cfc7917f
+# %% ../../nbs/report/audit_methods.ipynb #486b632b
 def _trained_sentences(study: Study, evidence: SweepAnalysis, spec: BackboneSpec | None) -> list[str]:
     config, cohort, models = study.config, study.cohort, evidence.measures.models
     if spec:
@@ -51,7 +53,9 @@ def _trained_sentences(study: Study, evidence: SweepAnalysis, spec: BackboneSpec
         head = "in which a list of rules decides" if config.head == "rulebook" else "with a fused linear head"
         kind = f"a small concept model after Med-MICN (Hu et al., 2024), {head}"
         sentences.append(concepts_sentence(len(cohort.concepts), cohort.automatic_concepts, cohort.sources))
-    epochs = f", trained for {count_words(config.epochs, 'epoch')}" if config.epochs else ""
+    images = [len(fold.part("train").label) for fold in split_folds(evidence.targets)]
+    passes = sorted({config.epochs or default_schedule(config.depth, count)[1] for count in images})
+    epochs = f", trained for {' or '.join(count_words(count, 'epoch') for count in passes)}" * (config.depth != "head")
     size = f"{models.scale.nunique()} scales from −1 to 1 and {count_words(models.seed.nunique(), 'seed')}"
     return [
         *sentences,
@@ -67,11 +71,11 @@ def _folds_sentence(targets: Targets) -> str:
         trained = targets.part("train").patients
         return f"They were trained on {trained:,} patients and tested on {tested:,} others, without cross-fitting."
     return (
-        f"The sweep was cross-fitted in {targets.fold.max() + 1} folds, so that each of the {tested:,} patients "
-        "outside the validation set was tested once, by models that were not trained on them."
+        f"The sweep was cross-fitted in {targets.fold.max() + 1} folds, so that each of the {tested:,} training and "
+        "test patients was tested once, by models that were not trained on that patient."
     )
 
-# %% ../../nbs/report/audit_methods.ipynb #b362dbe0
+# %% ../../nbs/report/audit_methods.ipynb #db6ca459
 def _judged_sentences(evidence: SweepAnalysis) -> list[str]:
     targets, measures, name = evidence.targets, evidence.measures, evidence.targets.attribute.name
     error, unfairness = "mean absolute error", "separation, the mean absolute logistic slope of each class's error rate"
@@ -90,6 +94,10 @@ def _judged_sentences(evidence: SweepAnalysis) -> list[str]:
     ]
 
 
+def _inconclusive_sentence(reasons: Sequence[str]) -> str:
+    return f"Here the test was inconclusive, and gave no p-value: {'; '.join(reasons)}." * bool(reasons)
+
+
 def sweep_sentences(study: Study, evidence: SweepAnalysis, spec: BackboneSpec | None, second: bool) -> list[str]:
     """The sweep on the backbone `spec`, or else on the user's features. It is `second` to a test of their model."""
     attribute = evidence.targets.attribute
@@ -100,6 +108,7 @@ def sweep_sentences(study: Study, evidence: SweepAnalysis, spec: BackboneSpec | 
         *_trained_sentences(study, evidence, spec),
         _folds_sentence(evidence.targets),
         *_judged_sentences(evidence),
+        _inconclusive_sentence(evidence.verdict.reasons),
     ]
 
 # %% ../../nbs/report/audit_methods.ipynb #3ecd79b3
@@ -138,7 +147,7 @@ def remedy_sentences(remedy: MitigatedModel, attribute: str, protect: Sequence[s
         "there. Changes on the test patients have paired 95% intervals, from a bootstrap over patients.",
     ]
 
-# %% ../../nbs/report/audit_methods.ipynb #3fb1aafb
+# %% ../../nbs/report/audit_methods.ipynb #3e1f2bd3
 _LEAN = (
     "the lean test of medmicn_short. It estimates how far the score follows the attribute among patients with the "
     "same label, with errors clustered by patient, and allows for the lean that a model picks up by chance in "
@@ -151,10 +160,11 @@ def lean_sentences(check: ScoreCheck) -> list[str]:
     result, attribute = check.result, check.result.targets.attribute
     tested, confounders = result.targets[result.tested], [one.name for one in result.confounders]
     had = {"scores": "scores alone", "embeddings": "scores and features", "model": "outputs, which we computed"}
-    chosen = ", which had the best validation F1" * ("F1" in check.why_threshold)
+    chosen = "; that threshold had the best validation F1" * ("F1" in check.why_threshold)
     return [
         f"We tested whether a trained model leans on {attribute.name} (taken as {attribute.kind}), from its "
         f"{had[check.subject.access]}, for {tested.patients:,} test patients. The verdict came from {_LEAN}",
+        _inconclusive_sentence(result.test.reasons),
         f"The lean was adjusted for {join_words(confounders)}." * bool(confounders),
         f"A linear probe, cross-fitted by patient in {FOLDS} folds, read {attribute.name} from the model's features."
         * (result.test.probe is not None),

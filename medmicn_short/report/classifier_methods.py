@@ -80,7 +80,7 @@ def _fitting_sentences(depth: str, plan: Mapping[str, Any], history: Sequence[Ma
         f"We kept epoch {best['epoch']:.0f}, which had the lowest validation loss.",
     ]
 
-# %% ../../nbs/report/classifier_methods.ipynb #90734069
+# %% ../../nbs/report/classifier_methods.ipynb #ac404727
 def describe_remedy(method: str, attribute: str) -> str:
     """What was done against the shortcut through `attribute`."""
     return {
@@ -102,9 +102,7 @@ def model_sentences(design: ModelConfig, spec: BackboneSpec, origin: ModelMetada
         sentences.append(f"It was trained in an audit of {plan['attribute']} as a shortcut.")
     if "mitigate" in plan:
         dropped = f", and without {join_words(plan['dropped'])}" if plan.get("dropped") else ""
-        sentences.append(
-            f"The shortcut was countered by {describe_remedy(plan['mitigate'], plan['attribute'])}{dropped}."
-        )
+        sentences.append(f"It was mitigated by {describe_remedy(plan['mitigate'], plan['attribute'])}{dropped}.")
     if design.concepts and (training or origin.automatic_concepts):
         sentences.append(concepts_sentence(len(design.concepts), origin.automatic_concepts, sources))
     return sentences

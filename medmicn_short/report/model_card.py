@@ -39,7 +39,7 @@ from medmicn_short.report.page import (
 from ..training.records import ResultRecord
 from ..training.saving import ModelMetadata
 
-# %% ../../nbs/report/model_card.ipynb #0434c345
+# %% ../../nbs/report/model_card.ipynb #5f240bdd
 def _size_table(data: CohortRecord) -> pd.DataFrame:
     """A column for each split, so that many classes make the table long and not wide."""
     columns = {
@@ -62,7 +62,8 @@ def _training_section(origin: ModelMetadata) -> Section:
         f"The images came from {describe_source(training.data.sources, origin.synthetic)}.",
         thinned.get(training.resample, ""),
     ]
-    words = " ".join(filter(None, [*source, split_sentence(training.data)]))
+    before = "The counts are from before the remedy's subsampling." * (origin.plan.get("mitigate") == "subsample")
+    words = " ".join(filter(None, [*source, split_sentence(training.data), before]))
     return Section(title, [words, _size_table(training.data)])
 
 # %% ../../nbs/report/model_card.ipynb #b5e6cc00

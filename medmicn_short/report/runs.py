@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['VERDICTS', 'differing_settings', 'settings_table', 'describe_verdicts', 'results_table', 'differences_plot',
-           'comparison_outline']
+           'without_plots', 'comparison_outline']
 
-# %% ../../nbs/report/runs.ipynb #dfedb285
+# %% ../../nbs/report/runs.ipynb #54bc1603
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -167,7 +168,10 @@ def _paired_section(differences: pd.DataFrame) -> Section:
 def _is_unfairness(differences: pd.DataFrame) -> np.ndarray:
     return np.array([name.startswith("Unfairness by") for name in differences.measure], bool)
 
-# %% ../../nbs/report/runs.ipynb #8edbd618
+# %% ../../nbs/report/runs.ipynb #d0d2473d
+_AT_A_THRESHOLD = ("Sensitivity", "Specificity")
+
+
 def _verdict_answer(a: Run, b: Run) -> list[Block]:
     first, second = describe_verdicts(a), describe_verdicts(b)
     if name_target(a).casefold() != name_target(b).casefold():
@@ -178,14 +182,15 @@ def _verdict_answer(a: Run, b: Run) -> list[Block]:
     changed = [f"{question} A: {one}. B: {other}." for question, (one, other) in answers.items() if one != other]
     if changed:
         return ["No.", changed, "A verdict can change by chance, so that alone does not show that the models differ."]
-    return [f"Yes. {asked[0]} Both say: {answers[asked[0]][0]}."]
+    return [f"No answer changed. {asked[0]} In both runs: {answers[asked[0]][0]}."]
 
 
 def _is_identical(pairing: Pairing) -> bool:
     if pairing.a is None or pairing.b is None:
         return False
-    first, second = (np.c_[one.scores, one.rows.predicted] for one in (pairing.a, pairing.b))
-    return np.array_equal(first, second)
+    first, second = pairing.a, pairing.b
+    close = first.scores.shape != second.scores.shape or np.allclose(first.scores, second.scores, rtol=0, atol=1e-6)
+    return close and np.array_equal(first.rows.predicted, second.rows.predicted)
 
 
 def _better_answer(pairing: Pairing, differences: pd.DataFrame) -> list[Block]:
@@ -193,7 +198,7 @@ def _better_answer(pairing: Pairing, differences: pd.DataFrame) -> list[Block]:
         why = (
             "That is too few for an interval."
             if pairing.a
-            else "A gap between their figures may come from the patients."
+            else "Any gap between their figures may come from the patients."
         )
         return ["We cannot tell.", f"{pairing.sentence} {why}"]
     if _is_identical(pairing):
@@ -204,7 +209,8 @@ def _better_answer(pairing: Pairing, differences: pd.DataFrame) -> list[Block]:
         for row in clear.itertuples()
     ]
     doubt = "No difference is clear: every 95% interval includes zero. That does not show that the models are equal."
-    return [found or doubt, pairing.sentence]
+    shifted = ["A gap in a rate may come from the thresholds alone."] * any(clear.measure.isin(_AT_A_THRESHOLD))
+    return [found or doubt, *shifted, pairing.sentence]
 
 
 def _headline(pairing: Pairing, differences: pd.DataFrame) -> str:
@@ -218,16 +224,16 @@ def _headline(pairing: Pairing, differences: pd.DataFrame) -> str:
         return f"{'B' if row.low > 0 else 'A'} has the higher {measure} on the patients that both were tested on"
     return f"No clear difference in {measure} between A and B"
 
-# %% ../../nbs/report/runs.ipynb #fa2a525e
+# %% ../../nbs/report/runs.ipynb #3a01c8a6
 def _cautions(runs: Mapping[str, Run]) -> list[str]:
     cautions = []
     for name, run in runs.items():
         if any(note.endswith(SEEN) for note in run.summary["cohort"]["notes"]):
-            cautions.append(f"{name} was tested on some of its own training patients, which may flatter it.")
+            cautions.append(f"Run {name} was tested on some of its own training patients, which may flatter it.")
         if run.summary.get("mitigation"):
-            cautions.append(f"{name} fitted a remedy, but its predictions here are the baseline's, before that remedy.")
+            cautions.append(f"Run {name} fitted a remedy, but its predictions here are those before the remedy.")
         if run.summary.get("own_model") and "lean" not in run.summary:
-            cautions.append(f"{name} is from an early release, which stored the baseline's predictions and not yours.")
+            cautions.append(f"Run {name} is from an early release, which stored the baseline's scores, not yours.")
     return cautions
 
 
@@ -255,7 +261,7 @@ def _answer_section(a: Run, b: Run, pairing: Pairing, differences: pd.DataFrame)
     folders: list[str] = [Private(f"A is {a.folder}"), Private(f"B is {b.folder}")]
     return Section(_headline(pairing, differences), [folders, Answers(questions)], banner=banner)
 
-# %% ../../nbs/report/runs.ipynb #eeaf5bfb
+# %% ../../nbs/report/runs.ipynb #996d9e47
 _LIMITS = [
     "The intervals allow for chance in who was tested, and not for chance in training. Run again with another seed to "
     "see how large that is.",
@@ -278,6 +284,18 @@ def _methods(pairing: Pairing, differences: pd.DataFrame, record: Mapping[str, A
     )
 
 
+def without_plots(section: Section) -> Section:
+    """`section` for a terminal, where a caption would have no figure."""
+
+    def words(block: Block) -> Block:
+        if not isinstance(block, Answers):
+            return block
+        asked = block.questions.items()
+        return Answers({ask: [one for one in said if not isinstance(one, Plot)] for ask, said in asked})
+
+    return replace(section, blocks=[words(block) for block in section.blocks])
+
+# %% ../../nbs/report/runs.ipynb #2ab8a2ee
 def comparison_outline(
     a: Run, b: Run, pairing: Pairing, differences: pd.DataFrame, record: Mapping[str, Any]
 ) -> list[Section]:
