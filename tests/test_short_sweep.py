@@ -14,7 +14,7 @@ def test_phantom_is_the_default_and_is_called_synthetic(run_cells, tmp_path):
     assert summary["bounds"]["lower"] < summary["baseline"]["encoding_error"] < summary["bounds"]["upper"]
     models = pd.read_csv(tmp_path / "out/models.csv")
     assert len(models) == 18 and {"scale", "seed", "auc", "encoding_error", "unfairness", "kept"} <= set(models)
-    assert len(list((tmp_path / "out/figures").glob("*.svg"))) == 6
+    assert len(list((tmp_path / "out/figures").glob("*.svg"))) == 7
     assert {"age", "sex", "age × sex"} < set(pd.read_csv(tmp_path / "out/groups.csv").attribute)
 
 

@@ -44,7 +44,8 @@ def test_the_site_that_misses_its_ill_patients_is_named():
     found = report.summary["site"]
     assert found["unfair"] and found["p_value"] < 1e-5
     assert [(one["group"], one["rate"]) for one in found["worst_groups"]] == [("s5", "sensitivity")]
-    assert "Sensitivity is 0.0% for s5 (10 patients), against 90.0% for the rest" in str(report.sections[0])
+    assert "Sensitivity is 0.0% for s5 (10 patients), against 90.0% for the rest" in str(report.sections[1])
+    assert "Of the 10 patients with the condition whose site is s5, 10 were missed" in repr(report)
 
 
 def test_one_patient_with_a_hundred_images_neither_makes_a_gap_nor_hides_one():

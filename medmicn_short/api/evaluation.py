@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Evaluation', 'evaluate_classifier']
 
-# %% ../../nbs/api/evaluation.ipynb #f0129b5b
+# %% ../../nbs/api/evaluation.ipynb #5da09ebf
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -25,14 +25,14 @@ from ..explain.assessment import Assessment
 from ..explain.evaluation import measure_network
 from ..report.classifier import rules_section
 from ..report.classifier_methods import classifier_methods
-from ..report.commands import record_call
+from ..report.commands import record_call, recorded_call
 from ..report.evaluation import classifier_outline, classifier_summary, example_cards
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.page import Report, Section, provenance, provenance_section
 from ..training.records import record_results
 from ..training.saving import seen_patients
 
-# %% ../../nbs/api/evaluation.ipynb #454d2537
+# %% ../../nbs/api/evaluation.ipynb #5ec52042
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Report):
     """A classifier, measured on a cohort's test patients. `evaluate_classifier` returns it."""
@@ -66,7 +66,8 @@ class Evaluation(Report):
         model, cohort, design = self.model, self.cohort, self.model.network.design
         rules = [rules_section(model.rules, cohort, design, model.tie_order)] if len(model.rules) else []
         cards = example_cards(lambda path: model.explain(path).plot, cohort, self.predictions)
-        outline = classifier_outline(design, model.origin, cohort, self.assessment, rules, cards, self.subgroups)
+        measured = self.assessment, rules, cards, self.subgroups, self.predictions
+        outline = classifier_outline(design, model.origin, cohort, *measured, recorded_call(self.provenance))
         tested, spec = list(self.subgroups.findings if self.subgroups else ()), model.network.backbone.spec
         methods = classifier_methods(design, spec, model.origin, cohort, tested, self.provenance)
         return [*outline, provenance_section(self.provenance), methods]

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ATTRIBUTES', 'Fairness', 'assess_fairness', 'fairness_report']
 
-# %% ../../nbs/api/fairness.ipynb #9faf3d4e
+# %% ../../nbs/api/fairness.ipynb #8bc54a66
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,13 +31,13 @@ from ..data.tables import array_cells, same_index
 from ..metrics.cohort_subgroups import make_fairness_options
 from ..metrics.subgroups import FairnessOptions
 from ..report.audit_methods import fairness_methods
-from ..report.commands import name_objects, record_call
+from ..report.commands import name_objects, record_call, recorded_call
 from ..report.fairness import fairness_outline, score_notes
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.own_model import lean_summary
 from ..report.page import FORMAT_VERSION, Report, Section, provenance, provenance_section
 
-# %% ../../nbs/api/fairness.ipynb #7fcaef9e
+# %% ../../nbs/api/fairness.ipynb #48a1843c
 @dataclass(frozen=True, eq=False, repr=False)
 class Fairness(Report):
     """How a model's errors fall on groups of patients. `fairness_report` returns it."""
@@ -71,7 +71,8 @@ class Fairness(Report):
 
     @cached_property
     def sections(self) -> list[Section]:
-        outline = fairness_outline(self.cohort, self.subgroups, self.threshold, self.checks)
+        call = recorded_call(self.provenance)
+        outline = fairness_outline(self.cohort, self.subgroups, self.threshold, self.checks, call)
         methods = fairness_methods(self.cohort, self.checks, self.subgroups.questions, self.provenance)
         return [*outline, provenance_section(self.provenance), methods]
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labelling', 'label_concepts']
 
-# %% ../../nbs/api/labelling.ipynb #05c72189
+# %% ../../nbs/api/labelling.ipynb #0dfa694e
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -31,11 +31,11 @@ from ..data.extra_tables import mark_automatic
 from ..data.rows import add_columns
 from ..models.backbones import Backbone, describe_backbone
 from ..report.classifier_methods import labelling_methods
-from ..report.commands import name_objects, record_call
+from ..report.commands import name_objects, record_call, recorded_call
 from ..report.labelling import labelling_answer_section, trust_sections
 from ..report.page import FORMAT_VERSION, Report, Section, provenance, provenance_section
 
-# %% ../../nbs/api/labelling.ipynb #e0a53ed4
+# %% ../../nbs/api/labelling.ipynb #00feb467
 @dataclass(frozen=True, eq=False, repr=False)
 class Labelling(Report):
     """Automatic concept labels for a cohort, and the checks on them. `label_concepts` returns it."""
@@ -79,7 +79,7 @@ class Labelling(Report):
     def sections(self) -> list[Section]:
         checks = trust_sections(self.concepts, self.scored, threshold_scores(self.scored), self.cohort)
         return [
-            labelling_answer_section(self.concepts, self.scored, self.cohort),
+            labelling_answer_section(self.concepts, self.scored, self.cohort, recorded_call(self.provenance)),
             *checks,
             provenance_section(self.provenance),
             labelling_methods(self.cohort, self.scored, self.concepts, self.provenance),

@@ -94,7 +94,7 @@ def check_paths(parameters: Mapping[str, Any]) -> None:
         if name in _PATHS and path and not os.path.exists(os.path.expanduser(path)):  # noqa: PTH110, PTH111  (they never raise)
             raise InputError(f"There is no {name} at {path}. Check the path, which starts at the working folder.")
 
-# %% ../../nbs/api/parameters.ipynb #af08ad10
+# %% ../../nbs/api/parameters.ipynb #f96c6434
 AnyReport = TypeVar("AnyReport", bound="Report")
 WRITING = "Writing the report"
 
@@ -150,7 +150,7 @@ class Parameters(DataConfig, LabelReading, RunConfig):
         begin(WRITING)
         report.provenance["parameters"] |= self.model_dump(exclude_none=True)
         given = self.model_dump(exclude_defaults=True) | {"out_dir": self.out_dir}
-        record_call(report.provenance, to_snake(type(self).__name__), given)
+        record_call(report.provenance, to_snake(type(self).__name__), given, data=Parameters.model_fields)
         report.provenance["seconds"] = round(time.perf_counter() - started, 1)
         report.save(self.out_dir)
         return report

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ScoreAudit', 'ConceptAttribution', 'wrap_trace', 'Mitigation', 'wrap_mitigation', 'Audit', 'wrap_findings']
 
-# %% ../../nbs/api/results.ipynb #23ab59d4
+# %% ../../nbs/api/results.ipynb #66906a28
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -31,17 +31,19 @@ from ..data.cohort import Cohort, class_titles
 from ..data.description import IMAGE_RECORDS, record_images
 from ..explain.saliency import AttributeSaliency
 from ..metrics.error_tests import Baseline
+from ..report.answers import Remedy, own_answers, sweep_answers
 from ..report.audit import SWEEP_KEYS, audit_summary, class_results, class_table
 from ..report.audit_methods import audit_methods, score_methods
-from ..report.carriers import carrier_sections, carriers_answer, carriers_summary
+from ..report.carriers import carrier_sections, carriers_answer, carriers_sentence, carriers_summary
+from ..report.commands import recorded_call
 from ..report.groups import Subgroups, analyse_subgroups, audited_groups
-from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary
+from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary, remedy_answer
 from ..report.outline import changed_cards, joint_summary, model_outline, second_question, sweep_outline
 from ..report.own_model import own_summary
 from ..report.page import Plot, Report, Section
 from ..report.rule_table import readable_rules
 
-# %% ../../nbs/api/results.ipynb #294c2198
+# %% ../../nbs/api/results.ipynb #b48ac859
 @dataclass(frozen=True, eq=False, repr=False)
 class ScoreAudit(ScoreCheck, Report):
     """Whether one trained model leans on an attribute. `audit_scores` returns it."""
@@ -91,7 +93,8 @@ class ScoreAudit(ScoreCheck, Report):
     @cached_property
     def sections(self) -> list[Section]:
         methods = score_methods(self, list(self.subgroups.findings), self.provenance)
-        return [*model_outline(self, self.reading, [self.subgroups.section()], self.provenance), methods]
+        opening = own_answers(self, recorded_call(self.provenance), self.subgroups.findings)
+        return [*model_outline(opening, self, self.reading, [self.subgroups.section()], self.provenance), methods]
 
     def save_extras(self, folder: Path) -> None:
         if self.result.comparison is not None:
@@ -203,17 +206,25 @@ class Audit(Report):
         if self.check:
             self.check.save_extras(folder)
 
-# %% ../../nbs/api/results.ipynb #69c5cf0b
+# %% ../../nbs/api/results.ipynb #4cf4cad3
 def _audit_sections(audit: Audit) -> list[Section]:
     evidence, naming, further = audit.evidence, audit.naming, [audit.subgroups.section()] if audit.subgroups else []
+    call, findings = recorded_call(audit.provenance), audit.subgroups.findings if audit.subgroups else {}
     if audit.check:
         further += second_question(evidence, audit.cautions)
-        return model_outline(audit.check, audit.check.reading, further, audit.provenance)
+        return model_outline(
+            own_answers(audit.check, call, findings), audit.check, audit.check.reading, further, audit.provenance
+        )
     assert evidence
     further += naming.sections(evidence) if naming else []
     further += audit.mitigation.sections(evidence) if audit.mitigation else []
-    remarks = [carriers_answer(naming.carriers, evidence.targets.attribute.name)] if naming else []
-    return sweep_outline(evidence, [*remarks, *audit.cautions], further, audit.provenance)
+    name, remedy = evidence.targets.attribute.name, None
+    if done := audit.mitigation:
+        remedy = Remedy(*remedy_answer(done.remedy, done.comparison, name), done.remedy.y_pred)
+    carriers = carriers_sentence(naming.carriers) if naming else ("", False)
+    opening = sweep_answers(evidence, call, findings, carriers, remedy, audit.cautions)
+    remarks = [carriers_answer(naming.carriers, name)] if naming else []
+    return sweep_outline(opening, evidence, remarks, further, audit.provenance, naming.baseline if naming else None)
 
 
 def _audit_tables(audit: Audit) -> Mapping[str, pd.DataFrame | None]:

@@ -60,7 +60,7 @@ def _obstacles(measures: Measures, test: Targets) -> list[str]:
         reasons.append(f"the sweep did not move the encoding of {test.attribute.name}")
     return reasons
 
-# %% ../../nbs/audit/verdict.ipynb #27ba188e
+# %% ../../nbs/audit/verdict.ipynb #568980c3
 @dataclass(frozen=True)
 class Verdict:
     """Whether encoding drives unfairness, and the evidence. What is undefined is NaN."""
@@ -76,6 +76,7 @@ class Verdict:
     effect: float
     effect_interval: tuple[float, float]
     smallest_effect: float
+    p_protective: float = np.nan  # two-sided, for the opposite trend
 
 
 def decide(measures: Measures, targets: Targets, rng: np.random.Generator) -> Verdict:
@@ -102,7 +103,7 @@ def decide(measures: Measures, targets: Targets, rng: np.random.Generator) -> Ve
     rho_interval, effect_interval = (tuple(pd.Series(draws).quantile([0.025, 0.975])) for draws in (rhos, effects))
     smallest = np.nan if reasons else (norm.isf(ALPHA) + norm.ppf(POWER)) * pd.Series(effects).std()
     verdict, sizes = "inconclusive" if reasons else found, (rho, rho_interval, effect, effect_interval, smallest)
-    return Verdict(verdict, tuple(reasons), p_value, p_trend, p_association, published, *sizes)
+    return Verdict(verdict, tuple(reasons), p_value, p_trend, p_association, published, *sizes, min(1, 2 * p_opposite))
 
 # %% ../../nbs/audit/verdict.ipynb #c9f6cd01
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['class_sections', 'figure_sections']
 
-# %% ../../nbs/report/audit_figures.ipynb #767cb2a4
+# %% ../../nbs/report/audit_figures.ipynb #0ac35b5f
 from functools import partial
 
 import numpy as np
@@ -19,7 +19,7 @@ from sklearn.metrics import roc_curve
 
 from ..audit.verdict import SweepAnalysis
 from ..data.attribute import Attribute
-from .audit import class_table, format_span, right_answer
+from .audit import baseline_auc, class_table, format_span, right_answer, unfair_answer
 from .page import BLUE, GREY, ORANGE, RED, Block, Plot, Section, draw_intervals
 
 # %% ../../nbs/report/audit_figures.ipynb #20278d1a
@@ -35,7 +35,7 @@ def _labels(attribute: Attribute) -> tuple[str, str, str]:
 def _name_groups(ax: Axes, attribute: Attribute) -> None:
     ax.set_xticks(range(len(attribute.groups)), attribute.groups, rotation=90 * (len("".join(attribute.groups)) > 30))
 
-# %% ../../nbs/report/audit_figures.ipynb #65f94c39
+# %% ../../nbs/report/audit_figures.ipynb #dcad4bb9
 def _attribute_plot(evidence: SweepAnalysis) -> Plot:
     attribute, positive, subject = evidence.targets.attribute, evidence.targets.positive, evidence.subject
 
@@ -58,13 +58,14 @@ def _attribute_plot(evidence: SweepAnalysis) -> Plot:
     size = f"Mean {attribute.name} is {abs(gap):.3g}{' years' * attribute.in_years}"
     if attribute.groups:
         size = f"The share of {attribute.groups[-1]} is {abs(gap) * 100:.1f} points"
-    caption = f"{_TEMPTATION.format(attribute.name)} {size} {'higher' if gap > 0 else 'lower'} among the positives."
-    return Plot("attribute_by_class", caption, draw, (7.5, 3.2))
+    shift = f"{size} {'higher' if gap > 0 else 'lower'} among the positives."
+    alt = f"The spread of {attribute.name} in each class. {shift}"
+    return Plot("attribute_by_class", f"{_TEMPTATION.format(attribute.name)} {shift}", draw, (7.5, 3.2), alt=alt)
 
 
 _TEMPTATION = "The more the classes differ, the more a model gains by guessing from {}."
 
-# %% ../../nbs/report/audit_figures.ipynb #4919f2ea
+# %% ../../nbs/report/audit_figures.ipynb #da907eab
 def _roc_plot(evidence: SweepAnalysis) -> Plot:
     def draw(figure: Figure) -> None:
         ax, y_true, test = figure.subplots(), evidence.targets.positive, evidence.targets.split == "test"
@@ -84,9 +85,16 @@ def _roc_plot(evidence: SweepAnalysis) -> Plot:
         "The nearer the curve is to the top left, the better. The dot is the threshold with the best F1 on "
         "validation data."
     )
-    return Plot("roc", caption, draw, (4.2, 4))
+    return Plot(
+        "roc", caption, draw, (4.2, 4), alt=f"ROC curve of the baseline, whose AUC is {baseline_auc(evidence):.2f}."
+    )
 
-# %% ../../nbs/report/audit_figures.ipynb #292c3179
+# %% ../../nbs/report/audit_figures.ipynb #fa47886d
+def _rates_alt(evidence: SweepAnalysis) -> str:
+    answer = unfair_answer(evidence.baseline, evidence.targets, evidence.subject.positive)
+    return f"The baseline's results in each class, by {evidence.targets.attribute.name}. {answer}"
+
+
 def _rates_plot(evidence: SweepAnalysis) -> Plot:
     test, y_pred = evidence.targets.part("test"), evidence.baseline.y_pred[evidence.targets.split == "test"]
     panels = [
@@ -115,9 +123,15 @@ def _rates_plot(evidence: SweepAnalysis) -> Plot:
 
     marks = "Bars are 95% intervals." if test.attribute.groups else "Each dot is about an eighth of the images."
     caption = f"The baseline on test patients. For a fair model both panels are flat. {marks}"
-    return Plot("error_rates", caption, draw, (8.5, 3.5))
+    return Plot("error_rates", caption, draw, (8.5, 3.5), alt=_rates_alt(evidence))
 
-# %% ../../nbs/report/audit_figures.ipynb #d5da5f45
+# %% ../../nbs/report/audit_figures.ipynb #802b4dac
+def _span(evidence: SweepAnalysis, column: str) -> str:
+    """The range of one measure over the models, for a reader who cannot see the dots."""
+    values, name = evidence.measures.models[column], "The AUC" if column == "auc" else column.capitalize()
+    return f"{name.replace('_', ' ')} runs from {values.min():.3g} to {values.max():.3g}."
+
+
 def _draw_models(ax: Axes, evidence: SweepAnalysis, x: str, y: str, colour: str | None = None) -> None:
     models = evidence.measures.models
     dots = partial(sns.scatterplot, x=x, y=y, legend=False, ax=ax)
@@ -128,7 +142,7 @@ def _draw_models(ax: Axes, evidence: SweepAnalysis, x: str, y: str, colour: str 
     if evidence.own and x != "scale":
         ax.scatter(getattr(evidence.own, x), getattr(evidence.own, y), 220, "black", marker="*", label="your model")
 
-# %% ../../nbs/report/audit_figures.ipynb #6e6ee8d4
+# %% ../../nbs/report/audit_figures.ipynb #0994f61d
 def _encoding_plot(evidence: SweepAnalysis) -> Plot:
     measures, attribute = evidence.measures, evidence.targets.attribute
 
@@ -146,9 +160,12 @@ def _encoding_plot(evidence: SweepAnalysis) -> Plot:
         f"How badly {attribute.name} can be read from each model. The experiment worked if the dots fall from the "
         "upper line towards the lower one."
     )
-    return Plot("encoding", caption, draw, (7.5, 4))
+    alt = f"A dot for each model, by its gradient scale. {_span(evidence, 'encoding_error')}"
+    return Plot(
+        "encoding", caption, draw, (7.5, 4), alt=f"{alt} The bounds are {measures.lower:.3g} and {measures.upper:.3g}."
+    )
 
-# %% ../../nbs/report/audit_figures.ipynb #85a772f3
+# %% ../../nbs/report/audit_figures.ipynb #779e4545
 def _trend_plot(evidence: SweepAnalysis) -> Plot:
     name, (_, error, unfairness) = evidence.targets.attribute.name, _labels(evidence.targets.attribute)
 
@@ -163,9 +180,13 @@ def _trend_plot(evidence: SweepAnalysis) -> Plot:
     caption = (
         f"The shortcut test. If the dots fall from left to right, models that know more about {name} are more unfair."
     )
-    return Plot("unfairness_by_encoding", caption, draw, (7.5, 4))
+    trend = (
+        "There is no trend line." if np.isnan(rho := evidence.verdict.rho) else f"Their rank correlation is {rho:.2f}."
+    )
+    alt = f"A dot for each model: its unfairness against its encoding error. {trend}"
+    return Plot("unfairness_by_encoding", caption, draw, (7.5, 4), alt=alt)
 
-# %% ../../nbs/report/audit_figures.ipynb #bf02bc3b
+# %% ../../nbs/report/audit_figures.ipynb #484fdce1
 def _cost_plot(evidence: SweepAnalysis) -> Plot:
     name, (_, error, unfairness) = evidence.targets.attribute.name, _labels(evidence.targets.attribute)
 
@@ -176,7 +197,8 @@ def _cost_plot(evidence: SweepAnalysis) -> Plot:
         figure.legend(loc="outside upper center", ncols=4)
 
     caption = f"What fairness would cost. The best models are at the bottom right; lighter dots encode {name} more."
-    return Plot("auc_and_unfairness", caption, draw, (7.5, 4))
+    alt = f"A dot for each model: its unfairness against its AUC. {_span(evidence, 'auc')}"
+    return Plot("auc_and_unfairness", caption, draw, (7.5, 4), alt=alt)
 
 # %% ../../nbs/report/audit_figures.ipynb #3a410c7a
 def _draw_classes(evidence: SweepAnalysis, figure: Figure) -> None:
@@ -220,7 +242,7 @@ def _draw_class_rates(evidence: SweepAnalysis, figure: Figure) -> None:
     ax.set_yticks(range(len(names)), ["All classes", *names[1:]])
     ax.set(ylabel="True class", ylim=(len(names) - 0.5, -0.5))
 
-# %% ../../nbs/report/audit_figures.ipynb #c787e35e
+# %% ../../nbs/report/audit_figures.ipynb #a5b2f215
 def class_sections(evidence: SweepAnalysis) -> list[Section]:
     """For more than two classes: whether the attribute goes with the label, and who bears the errors."""
     attribute, count = evidence.targets.attribute, len(evidence.targets.classes)
@@ -230,8 +252,16 @@ def class_sections(evidence: SweepAnalysis) -> list[Section]:
         "it harms another, so the first line can look fair when the others do not."
     )
     tempting, height = _TEMPTATION.format(attribute.name), 1.6 + (count + 1) * max(0.3, 0.1 * len(attribute.groups))
-    classes = Plot("attribute_by_class", tempting, partial(_draw_classes, evidence), (7.5, 1.6 + 0.3 * count))
-    rates = Plot("error_rates", borne, partial(_draw_class_rates, evidence), (7.5, min(height, 40)))
+    classes = Plot(
+        "attribute_by_class",
+        tempting,
+        partial(_draw_classes, evidence),
+        (7.5, 1.6 + 0.3 * count),
+        alt=f"The spread of {attribute.name} in each of {count} classes.",
+    )
+    rates = Plot(
+        "error_rates", borne, partial(_draw_class_rates, evidence), (7.5, min(height, 40)), alt=_rates_alt(evidence)
+    )
     columns = ["Class", "Test patients", "AUC", f"Top-{evidence.targets.top_k} accuracy"]
     return _first_sections(attribute, classes, [class_table(evidence).set_axis(columns, axis=1), rates])
 

@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['Call', 'name_objects', 'record_call', 'recorded_call']
 
-# %% ../../nbs/report/commands.ipynb #01ded886
+# %% ../../nbs/report/commands.ipynb #273451b2
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -31,7 +31,7 @@ def _shell_option(name: str, value: Any, shareable: bool) -> str:
 def _python_option(name: str, value: Any, shareable: bool) -> str:
     return f"{name}={name if shareable and _is_private(name, value) else repr(value)}"
 
-# %% ../../nbs/report/commands.ipynb #419ec6f3
+# %% ../../nbs/report/commands.ipynb #8b148289
 @dataclass(frozen=True)
 class Call:
     """How a run is started: `name` is a report such as "short_sweep", or a function such as "ms.audit_cohort"."""
@@ -39,6 +39,7 @@ class Call:
     name: str
     options: Mapping[str, Any] = field(default_factory=dict)
     objects: Sequence[str] = ()  # in Python, the arguments that are the user's variables: "cohort", "split=split"
+    data: Sequence[str] = ()  # those of a report's options that every report takes, such as its table
 
     @property
     def in_python(self) -> bool:
@@ -54,6 +55,10 @@ class Call:
             )
         return replace(self, options=options)
 
+    def switched(self, name: str, **options: Any) -> "Call":
+        """The report `name` on the same data, with these options."""
+        return Call(name, {key: one for key, one in self.options.items() if key in self.data}).changed(**options)
+
     def text(self, shareable: bool = False) -> str:
         """What to type, in a shell or in Python. With `shareable`, it names no file or folder."""
         if self.in_python:
@@ -66,7 +71,7 @@ class Call:
         """The call as a block of a report. In Python, `form` may put more code around it."""
         return Command(form.replace("{}", self.text()), form.replace("{}", self.text(shareable=True)))
 
-# %% ../../nbs/report/commands.ipynb #ceec04c9
+# %% ../../nbs/report/commands.ipynb #867fb3ed
 def _is_plain(value: Any) -> bool:
     values = value if isinstance(value, list | tuple) else [value]
     return all(isinstance(one, str | int | float | Path) for one in values)
@@ -77,16 +82,25 @@ def name_objects(**values: Any) -> list[str]:
     return [f"{name}={name}" for name, value in values.items() if value is not None]
 
 
-def record_call(record: dict[str, Any], name: str, options: Mapping[str, Any], objects: Sequence[str] = ()) -> None:
+def record_call(
+    record: dict[str, Any],
+    name: str,
+    options: Mapping[str, Any],
+    objects: Sequence[str] = (),
+    data: Collection[str] = (),
+) -> None:
     """Note in the provenance `record` that the user called `name` with these `options` and `objects`."""
     plain = {key: value for key, value in options.items() if _is_plain(value)}
     others = name_objects(**{key: value for key, value in options.items() if key not in plain})
     record["parameters"] |= to_jsonable({key: str(one) if isinstance(one, Path) else one for key, one in plain.items()})
     record["call"] = {"name": name, "objects": [*objects, *others], "options": list(plain)}
+    record["call"]["data"] = [key for key in plain if key in data]
 
 
 def recorded_call(record: Mapping[str, Any]) -> Call | None:
     """The call that a provenance `record` came from, if it says."""
     if not (call := record.get("call")):
         return None
-    return Call(call["name"], {name: record["parameters"][name] for name in call["options"]}, call["objects"])
+    return Call(
+        call["name"], {name: record["parameters"][name] for name in call["options"]}, call["objects"], call["data"]
+    )

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['labelling_answer_section', 'control_plot', 'extremes_plot', 'trust_sections']
 
-# %% ../../nbs/report/labelling.ipynb #496179d8
+# %% ../../nbs/report/labelling.ipynb #4791bfa1
 from collections.abc import Sequence
 from functools import cache, partial
+from pathlib import Path
 
 import pandas as pd
 import seaborn as sns
@@ -16,8 +17,13 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..concepts.filters import ConceptScores
+from ..core.errors import format_list
+from ..core.results import private_folder
 from ..data.cohort import Cohort, class_titles
+from .answers import FOUND, NEXT, SURE
 from .card import show_image
+from .commands import Call
+from .next_steps import Step
 from medmicn_short.report.page import (
     AUTOMATIC,
     BLUE,
@@ -25,41 +31,65 @@ from medmicn_short.report.page import (
     RED,
     RESEARCH_USE,
     SYNTHETIC,
+    Answers,
     Block,
     Plot,
     Section,
     check_notes,
 )
 
-# %% ../../nbs/report/labelling.ipynb #5a193673
-def labelling_answer_section(concepts: pd.DataFrame, scored: ConceptScores, cohort: Cohort) -> Section:
-    """The report's opening."""
-    kept = concepts[concepts.kept]
-    blocks: list[Block] = [f"{AUTOMATIC} {scored.method}"]
-    if kept.auc.count():
-        within = f", and {kept.within_class_auc.mean():.2f} within classes" * bool(kept.within_class_auc.count())
-        blocks.append(
-            f"For the {kept.auc.count()} kept concepts that have true labels, the mean AUC on test images is "
-            f"{kept.auc.mean():.2f}{within}."
+# %% ../../nbs/report/labelling.ipynb #49c8373b
+def _sureness(kept: pd.DataFrame) -> str:
+    if kept.empty:
+        return "No concept passed its checks. That does not show that the concepts are absent from the images."
+    passed, flagged = (
+        "Each kept concept beat a control that knows nothing of it.",
+        format_list(kept.concept[kept.flagged]),
+    )
+    passed = f"Kept at your request, though no better than the control: {flagged}." if flagged else passed
+    if not kept.auc.count():
+        return (
+            f"Not sure: there are no true labels to compare with. {passed} Look at its images below before you use it."
         )
-    elif len(kept):
-        blocks.append(
-            "There are no true labels to compare with. Look at each concept's images below before you use it."
-        )
-    if kept.flagged.any():
-        blocks.append(
-            f"Kept at your request, though no better than the control: {', '.join(kept.concept[kept.flagged])}."
-        )
-    if len(kept):
-        blocks.append(
-            "To train on them, give concept_labels.csv to train_micn as `concept_labels`, with the same `seed`."
-        )
-    else:
-        blocks.append("There is nothing to train on. Reword the concepts, try another model, or mark more examples.")
-    if not concepts.kept.all():
-        blocks.append(concepts.loc[~concepts.kept, ["concept", "reason"]].set_axis(["Left out", "Why"], axis=1))
+    within = f", and {kept.within_class_auc.mean():.2f} within classes" * bool(kept.within_class_auc.count())
+    weakest = kept.loc[kept.auc.idxmin()]
+    return (
+        f"{passed} True labels could check {kept.auc.count()} of the {len(kept)}. Their mean AUC on test images is "
+        f"{kept.auc.mean():.2f}{within}, where 0.5 is chance and 1 is perfect."
+    ) + f" The weakest is {weakest.concept}, at {weakest.auc:.2f}." * int(kept.auc.count() > 1)
+
+# %% ../../nbs/report/labelling.ipynb #48fa9166
+def _next_step(any_kept: bool, call: Call | None) -> list[Block]:
+    if not any_kept:
+        advice = "There is nothing to train on. Reword the concepts, try another model, or mark more examples."
+        return Step(f"{advice} Then run it again:", {}).blocks(call)
+    advice = "Look at each concept's images below. Then train a classifier on these labels"
+    if call is None or call.in_python:
+        train = Call("ms.train_classifier", {"head": "rulebook"}, ["labelling.labelled"])
+        return [f"{advice}, where labelling is this result:", train.command()]
+    folder = Path(call.options["out_dir"])
+    labels = (private_folder(folder) if call.options.get("shareable") else folder) / "concept_labels.csv"
+    return [
+        f"{advice}:",
+        call.switched("train_micn", concepts=None, concept_labels=labels.as_posix(), head="rulebook").command(),
+    ]
+
+# %% ../../nbs/report/labelling.ipynb #7d6e7774
+def labelling_answer_section(
+    concepts: pd.DataFrame, scored: ConceptScores, cohort: Cohort, call: Call | None = None
+) -> Section:
+    """The report's first screen."""
+    kept, dropped = concepts[concepts.kept], concepts[~concepts.kept]
+    found = [f"Kept: {format_list(kept.concept, 10)}."] * bool(len(kept)) + [f"{AUTOMATIC} {scored.method}"]
+    questions: dict[str, Sequence[Block]] = {FOUND: found, SURE: [_sureness(kept)]}
+    if len(dropped):
+        by_reason = dropped.groupby("reason", sort=False).concept
+        questions["What was left out?"] = [[f"{format_list(names, 8)}: {reason}." for reason, names in by_reason]]
+    questions[NEXT] = _next_step(len(kept) > 0, call)
     headline = f"{len(kept)} of {len(concepts)} concepts were kept, with automatic labels for {len(cohort):,} images"
-    return Section(headline, blocks, banner=SYNTHETIC * cohort.synthetic)
+    return Section(
+        headline, [Answers(questions, "plain" if len(kept) else "unsure")], banner=SYNTHETIC * cohort.synthetic
+    )
 
 # %% ../../nbs/report/labelling.ipynb #194e8820
 def control_plot(concepts: pd.DataFrame, control: str) -> Plot:
@@ -116,7 +146,7 @@ def extremes_plot(scored: ConceptScores, cohort: Cohort, row: pd.Series, number:
     )
     return Plot(f"concept_{number}", caption, draw, (9, 3.2), private=True, alt=alt)
 
-# %% ../../nbs/report/labelling.ipynb #70f4f6e1
+# %% ../../nbs/report/labelling.ipynb #3a18731a
 _COLUMNS = {
     "concept": "Concept",
     "pooling": "Part of the image",
@@ -137,7 +167,7 @@ def trust_sections(
     train, titles = cohort.table.split == "train", class_titles(cohort.task, cohort.classes)
     shares = labels[train].groupby(cohort.table.label[train]).mean().reindex(cohort.classes).set_axis(titles).T
     shares = shares.rename_axis("Concept").reset_index(allow_duplicates=True)
-    judged = concepts[["concept", "pooling", "judged_by", "evidence", "control"]]
+    judged = concepts[["concept", "pooling", "judged_by", "evidence", "control", "reason"]]
     compared = concepts[["concept", "auc", "within_class_auc", "f1"]].dropna(subset="auc")
     judged, compared = judged.rename(columns=_COLUMNS), compared.rename(columns=_COLUMNS)
     how = "On test images. A score that knows only the class has a high AUC, and 0.5 within classes."

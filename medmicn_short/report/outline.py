@@ -6,7 +6,7 @@
 __all__ = ['describe_models', 'sweep_outline', 'changed_cards', 'reading_section', 'second_question', 'model_outline',
            'joint_summary']
 
-# %% ../../nbs/report/outline.ipynb #571f5378
+# %% ../../nbs/report/outline.ipynb #a37f3269
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +18,7 @@ from ..audit.score_check import ModelRun, ScoreCheck, measure_model
 from ..audit.verdict import SweepAnalysis
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort, class_titles
+from ..metrics.error_tests import Baseline
 from ..metrics.targets import Targets
 from ..models.adapters import ModelAdapter
 from medmicn_short.report.audit import (
@@ -31,10 +32,10 @@ from medmicn_short.report.audit import (
     statistics_section,
 )
 from .audit_figures import figure_sections
-from .own_model import own_answer, own_evidence, prepared_plot
+from .own_model import DETAIL, own_detail, own_evidence, prepared_plot
 from .page import Plot, Section, provenance_section
 
-# %% ../../nbs/report/outline.ipynb #987b74ef
+# %% ../../nbs/report/outline.ipynb #6676d579
 def describe_models(depth: str, trunk: str, head: str | None = None) -> str:
     """Words for the models of a sweep that starts from `trunk`."""
     if depth != "head":
@@ -44,12 +45,17 @@ def describe_models(depth: str, trunk: str, head: str | None = None) -> str:
 
 
 def sweep_outline(
-    evidence: SweepAnalysis, remarks: Sequence[str], further: Sequence[Section], record: dict[str, Any]
+    opening: Section,
+    evidence: SweepAnalysis,
+    remarks: Sequence[str],
+    further: Sequence[Section],
+    record: dict[str, Any],
+    first_seed: Baseline | None = None,
 ) -> list[Section]:
-    """A sweep's report. `remarks` join its answer, and the `further` sections follow its figures."""
-    closing = [section(evidence) for section in (statistics_section, data_section, limits_section)]
-    answer = audit_answer_section(evidence, list(remarks))
-    return [answer, *figure_sections(evidence), *further, *closing, provenance_section(record)]
+    """A sweep's report. `remarks` join its answer in detail, and the `further` sections follow its figures."""
+    detail = Section(DETAIL, audit_answer_section(evidence, list(remarks)).blocks[:-1])  # the opening has the last
+    closing = [statistics_section(evidence, first_seed), data_section(evidence), limits_section(evidence)]
+    return [opening, detail, *figure_sections(evidence), *further, *closing, provenance_section(record)]
 
 # %% ../../nbs/report/outline.ipynb #5e2b85a6
 _CARDS = 2
@@ -81,7 +87,7 @@ def reading_section(own: ModelAdapter, run: ModelRun, cohort: Cohort, targets: T
     plot = prepared_plot(own.preview(shown.image.tolist()), words)
     return Section("Was your model read rightly?", [f"We ran {own.title}.", list(run.notes), plot])
 
-# %% ../../nbs/report/outline.ipynb #8fb98384
+# %% ../../nbs/report/outline.ipynb #ceb80726
 def second_question(evidence: SweepAnalysis | None, cautions: Sequence[str]) -> list[Section]:
     """The sweep's part of a report on the user's model. With no sweep, `cautions` say why."""
     if evidence is None:
@@ -92,14 +98,15 @@ def second_question(evidence: SweepAnalysis | None, cautions: Sequence[str]) -> 
 
 
 def model_outline(
-    check: ScoreCheck, reading: Section | None, further: Sequence[Section], record: dict[str, Any]
+    opening: Section, check: ScoreCheck, reading: Section | None, further: Sequence[Section], record: dict[str, Any]
 ) -> list[Section]:
     """The report on the user's model. The `further` sections follow its evidence."""
     result, subject = check.result, check.subject
     scope = "The test shows that the score follows the attribute, not what the model reads in the image to do so."
     return [
-        own_answer(result, subject, check.questions.margin, check.why_threshold, check.cautions),
+        opening,
         *filter(None, [reading]),
+        own_detail(result, subject, check.questions.margin),
         *own_evidence(result, subject),
         *further,
         cases_section(subject, result.targets, result.errors),
