@@ -191,13 +191,12 @@ def after_sweep(
         step = _remove_shortcut(evidence, carried, call) if worked is None else _follow_remedy(evidence, worked, call)
     return step.blocks(call)
 
-# %% ../../nbs/report/next_steps.ipynb #3589e906
+# %% ../../nbs/report/next_steps.ipynb #31c6d68a
 def _read_other_way(check: ModelCheck, call: Call | None) -> list[Block]:
     advice = "The scores seem to be for the other class. If they are, turn them round:"
     if call and not check.prepared:
         turned = "1 - scores" if 0 <= check.scores.min() <= check.scores.max() <= 1 else "-scores"
-        objects = [{"scores": turned, "scores=scores": f"scores={turned}"}.get(one, one) for one in call.objects]
-        return Step(advice, {"threshold": None}).blocks(replace(call, objects=objects))
+        return [advice, call.changed(threshold=None).command(f"scores = {turned}\n{{}}")]
     if (output := _options(call).get("output")) is not None:
         return Step(
             "The output that was read seems to be for another class. Try the next:", {"output": int(not output)}

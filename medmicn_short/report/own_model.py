@@ -236,7 +236,7 @@ def _remedy(check: ModelCheck) -> list[str]:
     wanted = check.test.verdict == "shortcut" and check.comparison is None
     return [f"Can it be corrected? Not here: {check.uncorrectable}."] * wanted
 
-# %% ../../nbs/report/own_model.ipynb #8aa8dc9f
+# %% ../../nbs/report/own_model.ipynb #33cf629b
 def own_headline(check: ModelCheck, subject: AuditMetadata) -> str:
     """The verdict in one line."""
     name, disease = check.targets.attribute.name, subject.positive
@@ -250,7 +250,7 @@ def own_headline(check: ModelCheck, subject: AuditMetadata) -> str:
 def lean_finding(check: ModelCheck, disease: str) -> str:
     """Whom a model scores higher, with no numbers. The test must have a verdict."""
     attribute, lean = check.targets.attribute, main_lean(check.test)
-    alike = ", ".join(["diagnosis", *(one.name for one in check.confounders)])
+    alike = " and ".join([*(one.name for one in check.confounders), "diagnosis"])
     if check.test.verdict != "shortcut":
         return f"Among patients alike in {alike}, its score was not shown to follow {attribute.name}."
     who = {
