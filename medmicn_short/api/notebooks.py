@@ -17,8 +17,8 @@ import medmicn_short
 from ..core.errors import InputError, format_list
 from ..core.screens import STATUS_KEY, Console, Status
 
-# %% ../../nbs/api/notebooks.ipynb #39826c50
-REPORTS = ("short_sweep", "train_micn", "label_concepts", "fairness_report", "tutorial")
+# %% ../../nbs/api/notebooks.ipynb #adf1cc45
+REPORTS = ("shortcut_scan", "short_sweep", "train_micn", "label_concepts", "fairness_report", "tutorial")
 
 
 def _shipped_folder() -> Path:

@@ -51,7 +51,7 @@ def find_references(text: str) -> list[str]:
     """The full reference of each work that `text` cites, in the order of the alphabet."""
     return [f"{cited}. {work}" for cited, work in REFERENCES.items() if cited in text]
 
-# %% ../../nbs/report/methods.ipynb #7c389962
+# %% ../../nbs/report/methods.ipynb #4f45a589
 _SOURCES = {
     "nih": "ChestX-ray14, provided by the NIH Clinical Center (https://nihcc.app.box.com/v/ChestXray-NIHCC; "
     "Wang et al., 2017)",
@@ -78,7 +78,7 @@ def join_words(items: Iterable[object]) -> str:
 
 def count_words(count: int, noun: str) -> str:
     """A count with its noun: "1 seed" or "1,200 images"."""
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 # %% ../../nbs/report/methods.ipynb #ad0c4c84
 SPLIT_NAMES = {"train": "training", "val": "validation", "test": "test"}
