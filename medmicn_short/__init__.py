@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = []
 
-# %% ../nbs/api/package.ipynb #71753578
+# %% ../nbs/api/package.ipynb #05126f41
 from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.own import audit_model as audit_model
     from medmicn_short.api.own import predict_corrected as predict_corrected
     from medmicn_short.api.results import Audit as Audit
+    from medmicn_short.api.scan import scan_shortcuts as scan_shortcuts
     from medmicn_short.audit.correction import load_correction as load_correction
     from medmicn_short.concepts.from_examples import draw_examples as draw_examples
     from medmicn_short.concepts.generate import generate_concepts as generate_concepts
@@ -40,9 +41,10 @@ if TYPE_CHECKING:
     from medmicn_short.data.findings import with_findings as with_findings
     from medmicn_short.data.images import read_image as read_image
 
-# %% ../nbs/api/package.ipynb #69e029e0
+# %% ../nbs/api/package.ipynb #df622f15
 _HOMES = {
     "Audit": "api.results",
+    "scan_shortcuts": "api.scan",
     "audit_model": "api.own",
     "audit_scores": "api.audit",
     "load_correction": "audit.correction",

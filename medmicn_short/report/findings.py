@@ -19,7 +19,7 @@ from .gallery import gallery_plot
 from .page import Block, Section
 from .sureness import evidence_grade, p_text
 
-# %% ../../nbs/report/findings.ipynb #3883440e
+# %% ../../nbs/report/findings.ipynb #4229cdfb
 def is_yes(answer: Any) -> bool:
     """Whether an answer that may be missing is yes."""
     return bool(pd.notna(answer) and answer)
@@ -27,10 +27,10 @@ def is_yes(answer: Any) -> bool:
 
 def name_finding(finding: pd.Series) -> str:
     """A finding's name, with where it comes from."""
-    kinds = {"column": "a column of the table", "header": "from the headers", "file": "of the files"}
-    places = {"whole image": "over the whole image", "anywhere": "at varying places"}
-    where = places.get(finding.place, finding.place) if finding.source == "pattern" else kinds.get(finding.source)
-    return f"{finding['name']} ({where or 'of the images'})"
+    name, places = finding["name"], {"anywhere": "at varying places"}
+    if finding.source == "pattern":
+        return f"{name} ({places.get(finding.place, finding.place)})"
+    return {"column": f"the column {name}", "header": f"{name} (from the headers)"}.get(finding.source, str(name))
 
 
 def link_words(finding: pd.Series, titles: Mapping[str, str]) -> str:
@@ -67,7 +67,7 @@ def finding_sentences(finding: pd.Series, titles: Mapping[str, str], model: str)
         told += f" It resembles the concept {finding.resembles} (AUC {finding.resembles_auc:.2f})."
     return told
 
-# %% ../../nbs/report/findings.ipynb #1024e4a0
+# %% ../../nbs/report/findings.ipynb #c6cc16f4
 def findings_table(findings: pd.DataFrame, model: str) -> pd.DataFrame:
     """The `findings` with their three answers, for a reader."""
 
@@ -75,7 +75,7 @@ def findings_table(findings: pd.DataFrame, model: str) -> pd.DataFrame:
         return ["not tested" if pd.isna(one) else "yes" if one else "not shown" for one in findings[column]]
 
     columns = {
-        "Finding": [name_finding(one) for _, one in findings.iterrows()],
+        "Finding": [f"{rank}. {name_finding(one)}" for rank, (_, one) in enumerate(findings.iterrows(), 1)],
         "Evidence": [evidence_grade(q) if q < 0.05 else "not flagged" for q in findings.q_value],
         "Linked to the label?": answers("linked"),
         "AUC alone": [None if pd.isna(value) else f"{value:.2f}" for value in findings.label_auc],
@@ -85,7 +85,7 @@ def findings_table(findings: pd.DataFrame, model: str) -> pd.DataFrame:
     }
     return pd.DataFrame(columns).dropna(axis=1, how="all")
 
-# %% ../../nbs/report/findings.ipynb #8a746e21
+# %% ../../nbs/report/findings.ipynb #10c904e1
 def name_model(scan: WholeScan) -> str:
     """Whose use of the findings was tested."""
     return "Your model" if scan.own_model else "Our baseline"
@@ -117,4 +117,4 @@ def finding_section(scan: WholeScan, rank: int) -> Section:
         gallery_plot(f"gallery_{rank + 1}_{number}", cohort, values, label, group, boxes)
         for number, label in enumerate(classes, 1)
     ]
-    return Section(f"{rank + 1}. What is {name_finding(finding)}?", [told, *plots])
+    return Section(f"Finding {rank + 1}: {name_finding(finding)}", [told, *plots])

@@ -39,7 +39,7 @@ def choose_extremes(values: pd.Series, patient: pd.Series, group: str | None = N
 def _value_text(value: Any) -> str:
     return value if isinstance(value, str) else f"{value:.12g}"
 
-# %% ../../nbs/report/gallery.ipynb #8772c51d
+# %% ../../nbs/report/gallery.ipynb #9ba41a4d
 _TILE, _PITCH = 160, 164  # pixels
 
 
@@ -51,7 +51,7 @@ def read_picture(cohort: Cohort, path: str) -> Image.Image:
 
 def make_strip(pictures: Sequence[Image.Image], boxes: np.ndarray | None = None, places: int = PER_SIDE) -> np.ndarray:
     """`pictures` side by side, as uint8 RGB. Each of `boxes` is a frame's left, top, right and bottom, as fractions."""
-    strip = Image.new("RGB", (places * _PITCH, _TILE), "white")
+    strip = Image.new("RGB", (places * _PITCH, _TILE), "#DCE6F0")
     for place, picture in enumerate(pictures):
         width, height = (max(1, _TILE * side // max(picture.size)) for side in picture.size)
         tile = picture.resize((width, height), Image.Resampling.BILINEAR).convert("RGB")

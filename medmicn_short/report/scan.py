@@ -7,7 +7,7 @@ __all__ = ['MAY_BE_DISEASE', 'smallest_auc', 'cheating_answer', 'cheating_plot',
            'duplicates_section', 'audit_call', 'scan_verdict', 'scan_answer', 'ranked_section', 'gallery_sections',
            'coverage_section', 'scan_methods', 'scan_sections']
 
-# %% ../../nbs/report/scan.ipynb #3cc3dbf6
+# %% ../../nbs/report/scan.ipynb #17df4446
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,12 +18,20 @@ from matplotlib.figure import Figure
 from scipy.stats import norm
 
 from ..audit.model_test import NO_SKILL, REVERSED
+from ..audit.scan import IN_THE_IMAGE
 from ..audit.whole_scan import WholeScan
 from ..core.errors import format_list
 from ..metrics.error_tests import ALPHA, POWER
 from .commands import Call, recorded_call
 from .every_column import set_aside_list
-from .findings import finding_section, finding_sentences, findings_table, name_classes, name_model
+from medmicn_short.report.findings import (
+    finding_section,
+    finding_sentences,
+    findings_table,
+    name_classes,
+    name_finding,
+    name_model,
+)
 from .gallery import pair_plot
 from .methods import count_words, data_sentences, methods_section
 from medmicn_short.report.page import (
@@ -49,7 +57,7 @@ def smallest_auc(sizes: Sequence[int], candidates: int) -> float:
     error = np.sqrt((1 / least + 1 / (sum(sizes) - least)) / 12)
     return float(min(1, 0.5 + (norm.isf(ALPHA / 2 / candidates) + norm.ppf(POWER)) * error))
 
-# %% ../../nbs/report/scan.ipynb #b81129e8
+# %% ../../nbs/report/scan.ipynb #b7b03bca
 _CHEATS = {
     "table, headers and files": "Table, headers and files",
     "shuffled pixels": "Shuffled pixels",
@@ -66,12 +74,11 @@ def cheating_answer(cheating: pd.DataFrame, model: str) -> str:
     own, cheats = cheating.iloc[0], cheating[1:].dropna(subset="auc")
     if cheats.empty:
         return "The test patients are all of one class, so no AUC could be measured."
-    best, against = cheats.loc[cheats.auc.idxmax()], f"{model} reaches {_auc_words(own)}."
+    best, against = cheats.nlargest(1, "auc").iloc[0], f"{model} reaches {_auc_words(own)}."
     if (cheats.low <= 0.5).all():
         return f"No way of cheating was shown to beat chance. The best has an AUC of {_auc_words(best)}. {against}"
     best = cheats[cheats.low > 0.5].nlargest(1, "auc").iloc[0]
-    source = {"table": "the table, headers and files", "shuff": "shuffled pixels", "borde": "the border alone"}
-    return f"From {source[best['name'][:5]]}, a model reaches an AUC of {_auc_words(best)}. {against}"
+    return f"From the {best['name']}, a model reaches an AUC of {_auc_words(best)}. {against}"
 
 
 def cheating_plot(cheating: pd.DataFrame, model: str) -> Plot:
@@ -105,7 +112,7 @@ def cheating_section(scan: WholeScan) -> Section:
     )
     return Section("How much could cheating achieve?", [pd.DataFrame(columns), how])
 
-# %% ../../nbs/report/scan.ipynb #40630cc0
+# %% ../../nbs/report/scan.ipynb #a9116db6
 _PAIRS = 6
 
 
@@ -113,9 +120,9 @@ def duplicates_sentence(duplicates: pd.DataFrame) -> str:
     """How many pairs there are, and of which kinds."""
     if duplicates.empty:
         return "No near-duplicate was found across splits, or between patients with different labels."
-    kinds = {"across splits": duplicates.across_splits.sum(), "with different labels": duplicates.labels_differ.sum()}
-    told = " and ".join(f"{count:,} {kind}" for kind, count in kinds.items() if count)
-    return f"We found {count_words(len(duplicates), 'pair')} of nearly identical images: {told}."
+    across, differ = duplicates.across_splits.sum(), duplicates.labels_differ.sum()
+    told = f"The splits differ in {across:,} of them, and the labels in {differ:,}."
+    return f"We found {count_words(len(duplicates), 'pair')} of nearly identical images. {told}"
 
 
 def duplicates_section(scan: WholeScan) -> Section:
@@ -123,7 +130,7 @@ def duplicates_section(scan: WholeScan) -> Section:
     found, titles, written = scan.duplicates, name_classes(scan), scan.cohort.written
     blocks: list[Block] = [duplicates_sentence(found)]
     if len(found):
-        dropped = f" Of {count_words(found.dropped.sum(), 'pair')}, one image is already left out of this cohort."
+        dropped = f" For {count_words(found.dropped.sum(), 'pair')}, our reading of the data has done that already."
         blocks.append(
             "A copy across splits flatters every test result, and a copy with another label means that one label is "
             f"wrong. Remove one image of each pair.{dropped * bool(found.dropped.any())} All are in duplicates.csv."
@@ -151,7 +158,7 @@ def audit_call(call: Call, name: str) -> Call:
         return Call("ms.audit_model", call.changed(backbone=None).options, ["model", cohort, repr(name), *others])
     return Call("ms.audit_cohort", call.options, [cohort, repr(name), *others])
 
-# %% ../../nbs/report/scan.ipynb #9b784b5f
+# %% ../../nbs/report/scan.ipynb #a032edc0
 def _what_next(scan: WholeScan, record: Mapping[str, Any]) -> list[Block]:
     flagged = scan.result.findings.query("flagged")
     if scan.stopped and scan.stopped.startswith(REVERSED):
@@ -164,14 +171,15 @@ def _what_next(scan: WholeScan, record: Mapping[str, Any]) -> list[Block]:
     if flagged.empty:
         more = "Scan again when you have more patients" + ", or with your trained model" * (not scan.own_model)
         return [f"{more}. A flaw that every image shares shows only on another hospital's images."]
-    name = flagged.sort_values("resembles", key=pd.notna, kind="stable").name.iloc[0]
-    remedy = "fit a correction" if scan.own_model else "try a remedy"
-    words = f"Look at the galleries, and name what you see. If {name} is not the disease, audit it, to see who is "
-    words += f"harmed and to {remedy}."
+    first = flagged.sort_values("resembles", key=pd.notna, kind="stable").iloc[0]
+    name, remedy = first["name"], "fit a correction" if scan.own_model else "try a remedy"
+    audit = f"If {name} is not the disease, audit it" if first.source in IN_THE_IMAGE else f"Then audit {name}"
+    words = f"Look at the galleries, and name what you see. {audit}, to see who is harmed and to {remedy}."
     return [words, *([audit_call(call, name).command()] if (call := recorded_call(record)) else [])]
 
-# %% ../../nbs/report/scan.ipynb #49c613ca
-MAY_BE_DISEASE = "A finding may be the disease itself. No statistic can tell: a person must look at the images."
+# %% ../../nbs/report/scan.ipynb #867d0aaa
+MAY_BE_DISEASE = "A pattern may be the disease itself. No statistic can tell: a person must look at the images."
+_CHEATS_WELL = 0.55  # the low end of an AUC's interval
 
 
 def scan_verdict(scan: WholeScan) -> str:
@@ -179,35 +187,52 @@ def scan_verdict(scan: WholeScan) -> str:
     return "inconclusive" if scan.stopped else "flagged" if scan.result.findings.flagged.any() else "no_evidence"
 
 
+def _exact_columns(scan: WholeScan) -> list[str]:
+    return [name for name, reason in scan.set_aside.items() if "perfect shortcut" in reason]
+
+
+def _doubts(scan: WholeScan) -> list[str]:
+    """Why a scan that flagged nothing is still no comfort."""
+    sizes = scan.cohort.table.groupby("label").patient.nunique().tolist()
+    doubts = {
+        "a column follows the label exactly": _exact_columns(scan),
+        "the label can be predicted by cheating": (scan.cheating.low[1:] > _CHEATS_WELL).any(),
+        "it found duplicate images": len(scan.duplicates),
+        "the cohort is too small to rule one out": smallest_auc(sizes, len(scan.result.findings)) > 0.7,
+    }
+    return [doubt for doubt, holds in doubts.items() if holds]
+
+
 def _headline(scan: WholeScan) -> str:
     flagged = scan.result.findings.query("flagged")
     if scan.stopped:
         return f"Your model cannot be judged: {scan.stopped}"
     if flagged.empty:
-        pairs = f", but {count_words(len(scan.duplicates), 'pair')} of duplicates" * bool(len(scan.duplicates))
-        return f"The scan flagged no shortcut{pairs}"
+        return ", but ".join(["The scan flagged no shortcut", *_doubts(scan)[:1]])
     found, used = f"The scan flagged {count_words(len(flagged), 'possible shortcut')}", flagged.used.sum()
     if scan.own_model:
         return f"{found}; your model {f'uses {used}' if used else 'was not shown to use any'}"
     return f"{found}{', led by' if len(flagged) > 1 else ':'} {flagged.name.iloc[0]}"
 
-
+# %% ../../nbs/report/scan.ipynb #6ebaa84d
 def _what_was_found(scan: WholeScan) -> list[Block]:
     findings, flagged = scan.result.findings, scan.result.findings.query("flagged")
     told = [finding_sentences(one, name_classes(scan), name_model(scan)) for _, one in flagged.head(3).iterrows()]
-    exact = [name for name, why in scan.set_aside.items() if "perfect shortcut" in why]
+    exact = _exact_columns(scan)
     more = [f"The column {format_list(exact, 5)} follows the label exactly: a copy of it, or a perfect shortcut."]
     more = more * bool(exact) + [duplicates_sentence(scan.duplicates)] * bool(len(scan.duplicates))
     asked = "linked to the label" + " or used by your model" * (scan.own_model and not scan.stopped)
     nothing = f"None of {count_words(len(findings), 'candidate')} was shown to be {asked}."
+    if (closest := findings.nsmallest(1, "p_linked").iloc[0]).p_linked < ALPHA:
+        nothing += f" The closest was {name_finding(closest)}, with an AUC of {closest.label_auc:.2f}."
     return [[*told, *more]] if told else [nothing, *[more] * bool(more)]
 
 
 def _how_sure(scan: WholeScan) -> list[Block]:
     findings = scan.result.findings
     if findings.flagged.any():
-        rate = f"That allows for all {len(findings)} candidates."
-        return [f"Of {findings.name.iloc[0]}: {how_sure(findings.q_value.iloc[0]).lower()} {rate} {MAY_BE_DISEASE}"]
+        rate = f"That is for {findings.name.iloc[0]}, and allows for all {len(findings)} candidates."
+        return [f"{how_sure(findings.q_value.iloc[0])} {rate} {MAY_BE_DISEASE}"]
     sizes = scan.cohort.table.groupby("label").patient.nunique().tolist()
     limit = f"A link with an AUC under about {smallest_auc(sizes, len(findings)):.2f} could well have been missed"
     fewest = f"with {count_words(min(sizes), 'patient')} in the smallest class"
@@ -224,12 +249,11 @@ def scan_answer(scan: WholeScan, record: Mapping[str, Any]) -> Section:
         "What could cheating achieve?": [cheating_answer(scan.cheating, model), *plots],
         "What next?": _what_next(scan, record),
     }
-    doubts = scan.stopped or len(scan.duplicates) or "perfect shortcut" in str(scan.set_aside.values())
-    tone: Tone = "alarm" if verdict == "flagged" else "unsure" if doubts else "clear"
+    tone: Tone = "alarm" if verdict == "flagged" else "unsure" if scan.stopped or _doubts(scan) else "clear"
     blocks: list[Block] = [Answers(questions, tone), *scan.cautions, RESEARCH_USE]
     return Section(_headline(scan), blocks, banner=SYNTHETIC * scan.cohort.synthetic)
 
-# %% ../../nbs/report/scan.ipynb #6457b370
+# %% ../../nbs/report/scan.ipynb #7260ce57
 _LISTED, _CLOSEST = 15, 3
 
 
@@ -258,7 +282,7 @@ def gallery_sections(scan: WholeScan, most: int) -> list[Section]:
         "In each gallery, ask what the first row has and the second lacks. A marker, a tube, a border, a view or a "
         "scanner's look is a shortcut. A pattern may also be the disease itself, which a model should use."
     )
-    how += f" The first {count} of the {flagged} flagged are shown; raise `n_galleries` for more." * (flagged > count)
+    how += f" The first {count} of the {flagged} flagged are shown; you can ask for more galleries." * (flagged > count)
     how += " Nothing was flagged, so these are only the closest calls, and may be chance." * (not flagged)
     return [Section("Is it a shortcut, or the disease?", [how]), *sections] if sections else []
 
