@@ -117,6 +117,26 @@ def _audit(given: argparse.Namespace) -> int:
     print(f"\n{index}\nThe page is {Path(given.out_dir, 'report.html')}")
     return int((index.audits.verdict == "failed").any())
 
+# %% ../../nbs/api/cli.ipynb #50b63aad
+_SCAN_OPTIONS = {
+    "task": ("COLUMN", "the table's column of labels, or a data set's task"),
+    "checkpoint": ("FILE", "your trained model: weights, an ONNX file or a folder"),
+    "backbone": ("NAME", "its architecture; default: resnet18"),
+    "image_size": ("PIXELS", "the side of its input"),
+    "out_dir": ("FOLDER", "default: results/shortcut_scan"),
+}
+
+
+def _scan(given: argparse.Namespace) -> int:
+    from medmicn_short.api.jobs import ShortcutScan
+
+    named = {name: value for name in [*_SCAN_OPTIONS, "shareable"] if (value := getattr(given, name))}
+    (job := ShortcutScan.from_notebook(_parameters(given) | _data(given.data) | named)).check_data()
+    job.run()
+    folder = Path(job.out_dir).expanduser()
+    print(f"\n{_answer(folder)}\nThe ranked list is {folder / 'findings.csv'}.\nThe page is {folder / 'report.html'}")
+    return 0
+
 # %% ../../nbs/api/cli.ipynb #01f70af4
 def _add_compare(commands: Any) -> None:
     about = "Set two results folders side by side, with paired intervals where they share patients."
@@ -127,14 +147,15 @@ def _add_compare(commands: Any) -> None:
     compare.add_argument("--same-images", action="store_true", help="take rows of one name or number as one image")
     compare.add_argument("--shareable", action="store_true", help="leave the names of files and folders out")
 
-# %% ../../nbs/api/cli.ipynb #f3f7d591
+# %% ../../nbs/api/cli.ipynb #c6a176e8
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
     commands = parser.add_subparsers(required=True, dest="command")
-    run, audit, fetch, notebooks = (
+    scan, run, audit, fetch, notebooks = (
         commands.add_parser(name, help=about, description=about)
         for name, about in {
+            "scan": "Start here. Look for shortcuts in a table's columns, its files and its images.",
             "run": "Run a report.",
             "audit": "Run the shortcut report for each data set, task and attribute, and index the verdicts.",
             "fetch": "Download a public data set.",
@@ -144,14 +165,18 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("report", choices=REPORTS[:-1])
     run.add_argument("output", type=Path, help="the executed notebook, such as out.ipynb")
     run.add_argument("--html", nargs="?", const="", metavar="PAGE", help="also write one page without code")
-    run.add_argument(
-        "--shareable", action="store_true", help="leave patients' images, names and paths out of the results"
-    )
+    scan.add_argument("data", metavar="TABLE", help="a table, a folder with a folder per class, phantom or nih=FOLDER")
+    for name, (value, about) in _SCAN_OPTIONS.items():
+        scan.add_argument(f"--{name.replace('_', '-')}", metavar=value, help=about)
+    for command in (scan, run):
+        command.add_argument(
+            "--shareable", action="store_true", help="leave patients' images, names and paths out of the results"
+        )
     audit.add_argument("data", nargs="+", help="phantom, nih=FOLDER, a configured data set's name, a table or a folder")
     audit.add_argument("--task", nargs="+", default=[None], help="findings, or label columns")
-    audit.add_argument("--attribute", nargs="+", default=["age"], help="default: age")
+    audit.add_argument("--attribute", nargs="+", default=["age"], help="columns, or all; default: age")
     audit.add_argument("--out-dir", default="results/audits", help="default: results/audits")
-    for command in (run, audit):
+    for command in (scan, run, audit):
         command.add_argument(
             "-p", "-r", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a parameter"
         )
@@ -172,9 +197,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command."""
     given = (parser := _parser()).parse_args(arguments)
     try:
-        return {"run": _run, "audit": _audit, "fetch": _fetch, "compare": _compare, "notebooks": _notebooks}[
-            given.command
-        ](given)
+        commands = {"scan": _scan, "run": _run, "audit": _audit, "fetch": _fetch, "compare": _compare}
+        return (commands | {"notebooks": _notebooks})[given.command](given)
     except InputError as error:
         parser.exit(2, f"medmicn-short: {error}\n")
     except KeyboardInterrupt:

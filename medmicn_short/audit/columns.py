@@ -44,12 +44,14 @@ def parse_column(cells: pd.Series) -> tuple[pd.Series, list[str]]:
         words = (numbers.isna() & ~is_missing(cells)).sum()
         return numbers, [f"In {cells.name}, {counted(words, 'cell[s] with no number [was|were]')} taken as unknown."]
 
-# %% ../../nbs/audit/columns.ipynb #c5a87e0b
-_PERSONAL = (
-    r"(patient|first|last|full|given|family|sur) ?name|^name$|birth(?! ?weight)|\b(dob|mrn|ssn|e ?mail|address)\b"
-)
-_NUMBERED = r"\b(id|uu?id|identifier|key|hash|index|accession|unnamed|row)\b|(patient|study|image|case) ?(id|n[or]|num)"
-_OUTPUT = r"^((model|y) )?(score|pred|predicted|prediction|prob|proba|probability|logit)s?( \d+)?$|^(p|prob|pred) "
+# %% ../../nbs/audit/columns.ipynb #0b8946fc
+_PERSONAL = r"(patient|first|last|full|given|family|sur) ?name|^name$|\b(dob|mrn|ssn|e ?mail|address|phone number)\b"
+_PERSONAL += r"|of ?birth|birth ?(da|year|place)"
+_NUMBERED = r"\b(id|[pu]id|uuid|identifier|key|hash|accession|unnamed)\b"
+_NUMBERED += r"|^(patient|subject|study|image|case|exam|record|row)? ?(id|n[or]|num|number|index)?$"
+_OUTPUT = r"((model|ai|y) )?(score|pred|predicted|prediction|prob|proba|probability|logit)s?( \d+)?|(prob|predicted) .*"
+_ACQUISITION = r"site|hospital|cent(er|re)|clinic\b|institut|source|origin|data ?set|cohort|scanner|device|machine"
+_ACQUISITION += r"|camera|manufactur|vendor|\b(model|view|ward|date|year)|position|protocol|modality|department|batch"
 
 
 def _words(name: object) -> str:
@@ -70,52 +72,47 @@ def _why_not_a_property(cells: pd.Series, patient: pd.Series) -> str | None:
         return "it holds paths"
     sharing = patient[known.index].groupby(known).transform("nunique")
     many = (sharing == 1).mean() > 0.5 or counts[:MAX_GROUPS].sum() < len(known) / 2
-    if common.str.count(" ").mean() >= (2 if many else 7):
+    if common.str.count(" ").mean() >= (2 if many else 7) and (many or not re.search(_ACQUISITION, name)):
         return "it is free text"
-    numeric = pd.to_numeric(common.str.replace(",", "."), errors="coerce").notna().mean() > 0.5
-    serial = common.str.fullmatch(r"\d+").all() and len(counts) == len(known) > 20
-    serial = serial and np.ptp(known.map(float)) < 1.5 * len(known)
-    if many and (re.search(_NUMBERED, name) or serial or (not numeric and _years(cells) is None)):
+    numbers = pd.to_numeric(common.str.replace(",", "."), errors="coerce")
+    whole = pd.to_numeric(known, errors="coerce").astype(float) if common.str.isdecimal().all() else None
+    serial = whole is not None and len(counts) == len(known) > 20 and whole.max() - whole.min() < 1.5 * len(known)
+    coded = numbers.isna().mean() > 0.5 or (common.str.fullmatch(r"\d{7,}").all() and common.str.len().nunique() == 1)
+    if many and (re.search(_NUMBERED, name) or serial or (coded and _years(cells) is None)):
         return "it is an identifier"
-    return "it is a model's output" if re.search(_OUTPUT, name) else None
+    return "it is a model's output" if re.fullmatch(_OUTPUT, name) else None
 
-# %% ../../nbs/audit/columns.ipynb #d6cd2e05
-_ACQUISITION = (
-    r"site|hospital|cent(er|re)|clinic\b|institut|source|origin|data ?set|cohort|scanner|device|machine|camera"
-)
-_ACQUISITION += r"|manufactur|vendor|\bmodel|view|position|protocol|modality|department|ward|country|batch|date|year"
-_DIAGNOSIS = (
-    r"diagnos|\bdx|label|finding|normal|\bclass|target|grade|stage|patholog|histolog|rads|malignan|benign|disease"
-)
+# %% ../../nbs/audit/columns.ipynb #19828870
+_DIAGNOSIS = r"diagnos|\bdx|label|finding|normal\b|\bclass|target|grade|stage|patholog|histolog|rads\b|malignan|benign"
 
 
-def _label_counts(values: pd.Series, label: pd.Series) -> np.ndarray:
-    """Images by value and class. A number is cut wherever the label changes, if it changes at so few places."""
-    if usual_kind(values) == "continuous":
+def _label_counts(values: pd.Series, label: pd.Series, most: float) -> np.ndarray:
+    """Images by value and class. A number with over `most` values is cut between the classes, or else into fifths."""
+    if usual_kind(values) == "continuous" and values.nunique() > most:
         spans = values.groupby(label).agg(["min", "max"]).dropna().sort_values("min")
         apart = (spans["max"].to_numpy()[:-1] < spans["min"].to_numpy()[1:]).all()
-        values = label.where(values.notna()) if apart else values.rank(pct=True) // 0.2
+        values = label.where(values.notna()) if apart else np.ceil(5 * values.rank(pct=True))
     return values.groupby([values, label]).size().unstack(fill_value=0).to_numpy()
 
 
-def _why_label(values: pd.Series, label: pd.Series, task: str) -> str | None:
-    name = _words(values.name)
+def _why_label(values: pd.Series, table: pd.DataFrame, task: str) -> str | None:
+    name, patients = _words(values.name), table.patient[values.notna()].nunique()
     like_label = bool(re.search(_DIAGNOSIS, name)) or f" {_words(task)} " in f" {name} "
     if values.isna().all() or (re.search(_ACQUISITION, name) and not like_label):
         return None
-    counts = _label_counts(values, label)
+    counts = _label_counts(values, table.label, min(MAX_GROUPS, patients / 5))
     if counts.shape[1] == 1:
-        return "it is filled in for one class only, so it is a part of the label" if counts.sum() >= 5 else None
+        return "it is filled in for one class only, so it is a part of the label" if patients >= 5 else None
     saved = 1 - (counts.sum() - counts.max(1).sum()) / (counts.sum() - counts.sum(0).max())
     settled = len(counts) > 1 and ((counts > 0).sum(0) == 1).any()
     if like_label and (saved > 0.5 or settled):
         return "it is a copy or a part of the label"
     by_class = len(counts) > 1 and ((counts > 0).sum(0) == 1).all()
-    if (saved == 1 or by_class) and counts.sum() >= 5 * len(counts):
+    if (saved == 1 or by_class) and patients >= 5 * len(counts):
         return "it follows the label exactly, so it is a copy of it or else a perfect shortcut"
     return None
 
-# %% ../../nbs/audit/columns.ipynb #90f34b16
+# %% ../../nbs/audit/columns.ipynb #71510c35
 def column_candidates(cohort: Cohort) -> tuple[pd.DataFrame, dict[str, str], list[str]]:
     """The columns that could be shortcuts, in the cohort's order; why each other one was set aside; and notes."""
     table, notes = cohort.table.reset_index(drop=True), []
@@ -128,7 +125,7 @@ def column_candidates(cohort: Cohort) -> tuple[pd.DataFrame, dict[str, str], lis
         if not (reason := _why_not_a_property(cells, table.patient)):
             try:
                 values, found = parse_column(cells)
-                reason = _why_label(values.rename(name), table.label, cohort.task)
+                reason = _why_label(values.rename(name), table, cohort.task)
             except InputError:
                 reason = "its numbers are written in more than one way"
         if reason:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MEASURES', 'QUANTILES', 'THUMBNAIL', 'sample_tiles', 'measure_image', 'make_thumbnail']
 
-# %% ../../nbs/data/image_measures.ipynb #1057d773
+# %% ../../nbs/data/image_measures.ipynb #7054e87f
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -27,22 +28,28 @@ def sample_tiles(shown: np.ndarray) -> np.ndarray:
     mosaic = np.atleast_3d(shown.take(_sampled(shown.shape[0]), 0).take(_sampled(shown.shape[1]), 1))
     return mosaic.transpose(2, 0, 1).astype("float32", order="C") / np.float32(255 if shown.dtype == np.uint8 else 1)
 
-# %% ../../nbs/data/image_measures.ipynb #92448985
+# %% ../../nbs/data/image_measures.ipynb #280f8342
+def _mean_square(values: np.ndarray) -> float:
+    return float(np.einsum("ijk,ijk", values, values)) / values.size
+
+
 def _grain(grey: np.ndarray) -> dict[str, float]:
     tiles = grey.reshape(_TILES, _SIDE, _TILES, _SIDE).transpose(1, 3, 0, 2).reshape(_SIDE, _SIDE, -1)
-    energy = np.square(np.diff(np.diff(tiles, 2, 0), 2, 1)).mean((0, 1))
+    residual = np.diff(np.diff(tiles, 2, 0), 2, 1)
+    energy = np.einsum("ijk,ijk->k", residual, residual) / (_SIDE - 2) ** 2
     energy = np.sort(energy[energy > 1e-12])
     near, far = (
-        np.square(tiles[step:] - tiles[:-step]).mean() + np.square(tiles[:, step:] - tiles[:, :-step]).mean()
-        for step in (1, 4)
+        _mean_square(tiles[step:] - tiles[:-step]) + _mean_square(tiles[:, step:] - tiles[:, :-step]) for step in (1, 4)
     )
-    noise = np.sqrt(energy[len(energy) // 2]) / 6 if len(energy) else 0.0
-    return {"sharpness": np.sqrt(near / far) if far else 0.0, "noise": noise}
+    noise = math.sqrt(energy[len(energy) // 2]) / 6 if len(energy) else 0.0
+    return {"sharpness": math.sqrt(near / far) if far else 0.0, "noise": noise}
 
-# %% ../../nbs/data/image_measures.ipynb #546e16d8
+# %% ../../nbs/data/image_measures.ipynb #460b199e
 def _padding(grey: np.ndarray) -> float:
-    busy = [np.flatnonzero(np.ptp(grey, axis) > 0.02) for axis in (0, 1)]
-    return 1 - float(np.prod([(lines[-1] - lines[0] + 1) / len(grey) if len(lines) else 0 for lines in busy]))
+    across, down = (np.flatnonzero(np.ptp(lines[::3].copy(), 0) > 0.02) for lines in (grey, grey.T))
+    if not (len(across) and len(down)):
+        return 1.0
+    return 1 - (across[-1] - across[0] + 1) * (down[-1] - down[0] + 1) / grey.size
 
 # %% ../../nbs/data/image_measures.ipynb #0deb74ec
 def _skipped_greys(channel: np.ndarray) -> float:
@@ -50,28 +57,34 @@ def _skipped_greys(channel: np.ndarray) -> float:
     low, high = np.searchsorted(counts.cumsum(), [0.05 * channel.size, 0.95 * channel.size])
     return float((counts[low : high + 1] == 0).mean())
 
-# %% ../../nbs/data/image_measures.ipynb #17fe1930
+# %% ../../nbs/data/image_measures.ipynb #f4b4e06c
 _OF_COLOUR = ("red tint", "yellow tint", "colourfulness")
 MEASURES = ("brightness", "contrast", "sharpness", "noise", "padding", "skipped greys", *_OF_COLOUR)
 QUANTILES = 16
+_RANKS = np.linspace(0, (_TILES * _SIDE) ** 2 - 1, QUANTILES).astype(int)
 
 
 def measure_image(shown: np.ndarray) -> np.ndarray:
     """`MEASURES`, and then `QUANTILES` of red, green and blue, as one float32 vector."""
     mosaic = sample_tiles(shown)
-    grey, (red, green, blue) = mosaic.mean(0), np.resize(mosaic.mean((1, 2)), 3)
+    grey = mosaic.mean(0) if len(mosaic) > 1 else mosaic[0]
     found = {"brightness": grey.mean(), "contrast": grey.std(), **_grain(grey), "padding": _padding(grey)}
-    found |= {"red tint": red - green, "yellow tint": (red + green) / 2 - blue}
-    found |= {"colourfulness": np.ptp(mosaic, 0).mean(), "skipped greys": _skipped_greys(mosaic[0])}
-    ordered = np.sort(mosaic.reshape(len(mosaic), -1))
-    quantiles = ordered[:, np.linspace(0, ordered.shape[1] - 1, QUANTILES).astype(int)]
-    return np.concatenate([[found[name] for name in MEASURES], np.resize(quantiles, 3 * QUANTILES)], dtype="float32")
+    found["skipped greys"] = _skipped_greys(mosaic[0])
+    if len(mosaic) > 1:
+        red, green, blue = mosaic.mean((1, 2))
+        found |= {"red tint": red - green, "yellow tint": (red + green) / 2 - blue}
+        found["colourfulness"] = np.ptp(mosaic, 0).mean()
+    quantiles = np.sort(mosaic.reshape(len(mosaic), -1))[:, _RANKS].repeat(3 // len(mosaic), 0)
+    return np.concatenate([[found.get(name, 0) for name in MEASURES], quantiles.ravel()], dtype="float32")
 
-# %% ../../nbs/data/image_measures.ipynb #9ef6c8ce
+# %% ../../nbs/data/image_measures.ipynb #de8dc80d
 THUMBNAIL = 32
+_LUMA = np.array([0.299, 0.587, 0.114], "float32")  # as Pillow weighs red, green and blue
 
 
 def make_thumbnail(shown: np.ndarray) -> np.ndarray:
     """`shown`, which is (H, W) or (H, W, 3), as grey uint8 (32, 32)."""
-    image = Image.fromarray(shown if shown.dtype == np.uint8 else (shown * 255).round().astype("uint8"))
-    return np.asarray(image.convert("L").resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, reducing_gap=4))
+    grey = Image.fromarray(shown if shown.ndim == 2 or shown.dtype == np.uint8 else shown @ _LUMA)
+    grey = grey.convert("L") if grey.mode == "RGB" else grey
+    small = np.asarray(grey.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR, reducing_gap=4))
+    return small if small.dtype == np.uint8 else (small * 255).round().astype("uint8")
