@@ -26,6 +26,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from medmicn_short.audit import measures, sweep
+from medmicn_short.core import progress
 from medmicn_short.data.download import DOWNLOADS, Remote
 from medmicn_short.report.page import Plot
 from medmicn_short.training import batched
@@ -88,6 +89,26 @@ def brief_sweeps(monkeypatch):
 def blank_figures(monkeypatch):
     """Figures are still built, but not turned into PNG and SVG. For tests whose figures another test renders."""
     monkeypatch.setattr(Plot, "render", lambda plot, kind: plot.figure and b"")
+
+
+@pytest.fixture
+def honest_steps(monkeypatch):
+    """Afterwards, checks that the test's one report took every step that it announced, and filled each bar once."""
+    shown, shares, reach = [], {}, progress._Step.reach
+
+    def record(step, share):
+        shares.setdefault(step.status.title, []).append(round(share, 9))
+        reach(step, share)
+
+    monkeypatch.setattr(progress, "_screen", lambda keep: shown.append if keep else lambda status: None)
+    monkeypatch.setattr(progress._Step, "reach", record)
+    yield
+    done = [status for status in shown if status.ending == "done"]
+    assert [status.number for status in done] == list(range(1, done[0].count + 1))
+    long = [status.title for status in done if status.title.startswith(("Training", "Fitting", "Writing"))]
+    assert {*long} <= {*shares}
+    for title, seen in shares.items():
+        assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 1), title
 
 
 @pytest.fixture

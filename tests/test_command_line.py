@@ -1,4 +1,4 @@
-"""What `medmicn-short run` and plain papermill say, when all is well and after a mistake."""
+"""What `medmicn-short run` and plain papermill say after a mistake. `test_short_sweep.py` has a run that ends well."""
 
 import json
 import subprocess
@@ -7,8 +7,6 @@ import sys
 import papermill
 import pytest
 from conftest import ROOT
-
-from medmicn_short.api.cli import main
 
 MISTAKES = {
     "run short_swep out.ipynb": "invalid choice",
@@ -58,17 +56,6 @@ def test_a_mistake_is_refused_with_no_kernel_and_no_torch(tmp_path):
         assert status == 2 and expected in message and "Traceback" not in message, (command, message)
     assert not [command for command in started if "kernel" in command]
     assert not {"torch", "sklearn", "matplotlib", "papermill", "jupyter_client"} & {*imported}
-
-
-@pytest.mark.usefixtures("brief_sweeps", "blank_figures")
-def test_a_run_ends_with_its_verdict_and_its_page(run_cells, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(papermill, "execute_notebook", lambda path, _, given, **more: run_cells(path.stem, **given))
-    small = "-p patients 150 -p image_size 32 -p n_scales 3 -p n_seeds 1 -p cross_fit false -p out_dir out"
-    assert main(f"run short_sweep out.ipynb {small} --html".split()) == 0
-    notice, headline, verdict, _, page = capsys.readouterr().out.splitlines()[-5:]
-    assert notice.startswith("Synthetic data") and "age" in headline.lower()
-    assert verdict == f"Verdict: {json.loads((tmp_path / 'out/summary.json').read_text())['verdict']}"
-    assert page == "The page is out.html" and (tmp_path / "out.html").exists()
 
 
 def test_plain_papermill_fails_on_a_misspelt_name_with_the_message_alone(tmp_path):

@@ -18,7 +18,9 @@ def test_a_corrected_mistake_is_forgotten_and_the_users_variables_are_left_alone
     right = right.replace("attributes = None", 'attributes = "sex"')
     cells[0].source = right.replace("attributes =", "atributes =")
     parameters, check, read, work, _, own = range(6)
-    lab.open("report.ipynb", [*cells, 'first = report.summary\ntable = report.groups\nthreshold = 0.9\nprint("mine")'])
+    cells[read].source = f'import os\nos.environ.pop("TQDM_DISABLE", None)\n{cells[read].source}'
+    mine = 'first = report.summary\ntable = report.groups\nthreshold = 0.9\nprint("mine")'
+    lab.open("report.ipynb", [*cells, mine])
     page = lab.page
 
     def part(number, selector):
@@ -35,18 +37,18 @@ def test_a_corrected_mistake_is_forgotten_and_the_users_variables_are_left_alone
         page.keyboard.press("ControlOrMeta+a")
         page.keyboard.insert_text(source)
 
-    expect(run(parameters, check)).to_have_text("InputError: Unknown parameter 'atributes'. Did you mean 'attributes'?")
+    expect(run(parameters, check)).to_have_text(
+        "InputError: Unknown parameter 'atributes'. Did you mean 'attributes'?"
+    )
     edit(right)
     expect(run(parameters, check)).to_contain_text("attributes = ['sex']")
-    expect(run(read, work)).to_contain_text("5 of 5  Writing the report")
-    page.screenshot(path=lab.folder / "steps.png")
+    expect(output := run(read, work)).to_contain_text("5 of 5  Writing the report")
+    assert list(json.loads((lab.folder / "results/fairness_report/summary.json").read_text())["attributes"]) == ["sex"]
 
     expect(run(own)).to_contain_text("mine")
-    expect(run(check)).to_contain_text("Your variable `threshold` was not used")
-    edit(right.replace("threshold = 0.5", "threshold = 0.4"))
-    expect(run(parameters, read)).to_contain_text("The parameters have changed")
-    link = run(check, read, work).get_by_role("link", name="results/fairness_report/report.html")
-    expect(link).to_be_visible()
-    assert json.loads((lab.folder / "results/fairness_report/summary.json").read_text())["threshold"] == 0.4
-    link.click()
+    expect(checked := run(check)).to_contain_text("Your variable `threshold` was not used")
+    expect(checked).to_contain_text("table = 'scores.csv'")
+    expect(checked).not_to_contain_text("0.9")
+
+    output.get_by_role("link", name="results/fairness_report/report.html").click()
     expect(page.frame_locator(".jp-HTMLViewer iframe").locator("h1")).to_contain_text("sex", ignore_case=True)

@@ -25,7 +25,7 @@ def test_the_tutorial_names_the_planted_concept_and_removes_it(run_report, tmp_p
     assert "image/png" in kinds and not any("widget" in kind for kind in kinds)
 
 
-@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.usefixtures("blank_figures", "honest_steps")
 def test_a_tag_that_no_concept_names_is_found_in_the_bypass(tmp_path):
     table = ms.load_cohort("phantom", patients=700, association=2).table.drop(columns="split")
     tagged = np.random.default_rng(0).random(len(table)) < np.where(table.label == "1", 0.9, 0.1)

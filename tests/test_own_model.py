@@ -44,7 +44,7 @@ def test_with_no_table_the_phantom_is_used(tmp_path):
     assert repr(report).startswith("Synthetic data") and list(report.summary) == ["age", "sex"]
 
 
-@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.usefixtures("brief_sweeps", "honest_steps")
 def test_a_checkpoint_with_its_own_split(tmp_path):
     table = ms.load_cohort("phantom", patients=200).table
     table.to_csv(tmp_path / "labels.csv", index=False)

@@ -98,5 +98,7 @@ COPIES = {
 
 @pytest.mark.parametrize("name", COPIES)
 @pytest.mark.usefixtures("brief_sweeps", "blank_figures")
-def test_a_users_copy_of_a_released_notebook_runs_with_no_warning(name, run_cells, tmp_path):
+def test_a_users_copy_of_a_released_notebook_runs_with_no_warning(name, run_cells, tmp_path, request):
+    if name != "tutorial":  # which is not a report
+        request.getfixturevalue("honest_steps")
     assert run_cells(name, RELEASED, **SMALL | COPIES[name]) and (tmp_path / "out" / "report.html").exists()

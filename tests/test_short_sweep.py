@@ -1,15 +1,26 @@
 """The main job, run as users run it. `test_batch.py` runs it through papermill."""
 
+import json
+from pathlib import Path
+
 import pandas as pd
+import papermill
 import pytest
 
 import medmicn_short as ms
+from medmicn_short.api.cli import main
 from medmicn_short.api.jobs import ShortSweep
 
 
-@pytest.mark.usefixtures("blank_figures")
-def test_phantom_is_the_default_and_is_called_synthetic(run_cells, tmp_path):
-    summary = run_cells("short_sweep", task="effusion", patients=400, image_size=64, n_scales=9, n_seeds=2)
+@pytest.mark.usefixtures("blank_figures", "honest_steps")
+def test_phantom_is_the_default_and_is_called_synthetic(run_cells, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(papermill, "execute_notebook", lambda path, _, given, **more: run_cells(path.stem, **given))
+    small = "-p patients 400 -p image_size 64 -p n_scales 9 -p n_seeds 2 -p out_dir out"
+    assert main(f"run short_sweep out.ipynb -p task effusion {small}".split()) == 0
+    summary = json.loads((tmp_path / "out/summary.json").read_text(), parse_constant=pytest.fail)
+    notice, headline, verdict, _, page = capsys.readouterr().out.splitlines()[-5:]
+    assert notice.startswith("Synthetic data") and "age" in headline.lower()
+    assert (verdict, page) == (f"Verdict: {summary['verdict']}", f"The page is {Path('out/report.html')}")
     assert summary["cohort"]["synthetic"] and summary["cohort"]["patients"] == 400
     assert summary["bounds"]["lower"] < summary["baseline"]["encoding_error"] < summary["bounds"]["upper"]
     models = pd.read_csv(tmp_path / "out/models.csv")
