@@ -72,7 +72,7 @@ def _scan_summary(scan: WholeScan) -> dict[str, Any]:
     }
     return to_jsonable(summary)
 
-# %% ../../nbs/api/scan.ipynb #6bbe3597
+# %% ../../nbs/api/scan.ipynb #5d2a7252
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Report):
     """What `scan_shortcuts` found.
@@ -98,7 +98,6 @@ class Scan(Report):
     provenance: dict[str, Any]
     whole: WholeScan
     reading: Section | None = None  # how the user's model was run
-    private_tables = ("values",)
 
     def cohort_with(self, *names: str) -> Cohort:
         """The scanned cohort with these findings as attributes, for an audit. By default, the flagged ones."""

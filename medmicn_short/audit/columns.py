@@ -112,7 +112,7 @@ def _why_label(values: pd.Series, table: pd.DataFrame, task: str) -> str | None:
         return "it follows the label exactly, so it is a copy of it or else a perfect shortcut"
     return None
 
-# %% ../../nbs/audit/columns.ipynb #71510c35
+# %% ../../nbs/audit/columns.ipynb #d9323301
 def column_candidates(cohort: Cohort) -> tuple[pd.DataFrame, dict[str, str], list[str]]:
     """The columns that could be shortcuts, in the cohort's order; why each other one was set aside; and notes."""
     table, notes = cohort.table.reset_index(drop=True), []
@@ -131,6 +131,6 @@ def column_candidates(cohort: Cohort) -> tuple[pd.DataFrame, dict[str, str], lis
         if reason:
             set_aside[str(name)] = reason
         else:
-            kept[name] = values
+            kept[f"{name} (column)" if name in table else name] = values  # such as a `label` that is not the task
             notes += found
     return pd.DataFrame(kept, table.index), set_aside, notes

@@ -7,7 +7,7 @@ __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Tone', 'Block', 'F
            'ACCESS', 'SYNTHETIC', 'CHECKED', 'Plot', 'draw_intervals', 'Command', 'Answers', 'flatten', 'Section',
            'shareable_section', 'page_html', 'save_page', 'Report', 'check_notes', 'provenance', 'provenance_section']
 
-# %% ../../nbs/report/page.ipynb #27828395
+# %% ../../nbs/report/page.ipynb #183bcced
 import base64
 import html
 import json
@@ -24,7 +24,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import matplotlib as mpl
 import numpy as np
@@ -292,12 +292,11 @@ def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
         for number, table in enumerate(tables, 1):
             write_csv(folder / "tables" / f"{name}_{number}.csv", table)
 
-# %% ../../nbs/report/page.ipynb #08da107f
+# %% ../../nbs/report/page.ipynb #9c485f7e
 class Report(ABC):
     """Sections for people, and a summary and tables for programs."""
 
     provenance: dict[str, Any]
-    private_tables: ClassVar[tuple[str, ...]] = ()  # shareable results keep these in the private folder alone
 
     @property
     @abstractmethod
@@ -369,7 +368,7 @@ def _pages(report: Report, shareable: bool = False) -> list[Section]:
     redactor = _redactor(report)
     return [shareable_section(section, redactor) for section in report.sections]
 
-# %% ../../nbs/report/page.ipynb #296eb0d5
+# %% ../../nbs/report/page.ipynb #4b325af0
 def _save_names(report: Report, staged: Path, folder: Path, inputs: Sequence[str]) -> None:
     """Save the tables that name images or patients, and any record beside them, in the private folder."""
     if named := {name: table for name, table in report.tables.items() if {*IDENTIFIERS} & {*table}}:
@@ -390,7 +389,6 @@ def _save(report: Report, folder: Path, shareable: bool) -> None:
         if shareable:
             _save_names(report, staged, folder, inputs)
             redact = _redactor(report)
-            tables = {name: table for name, table in tables.items() if name not in report.private_tables}
             tables, summary = {name: redact.table(t) for name, t in pseudonymise(tables).items()}, redact.json(summary)
             for path in staged.rglob("*.json"):
                 content = json.loads(path.read_bytes())  # of a model, only the origin can change: the rest predicts

@@ -87,13 +87,14 @@ class Redactor:
                 public.isetitem(position, column.map(lambda cell: self.text(cell) if isinstance(cell, str) else cell))
         return public
 
-# %% ../../nbs/report/shareable.ipynb #0ed19ed0
+# %% ../../nbs/report/shareable.ipynb #1ed914f5
 IDENTIFIERS = ("image", "patient")
+_PRIVATE_TABLES = (IMAGE_RECORDS, "values")  # a row of either could single out a patient
 
 
 def pseudonymise(tables: Mapping[str, pd.DataFrame]) -> dict[str, pd.DataFrame]:
     """`tables` with numbered images and patients, and without the images' hashes and attributes."""
-    public = {name: table for name, table in tables.items() if name != IMAGE_RECORDS}
+    public = {name: table for name, table in tables.items() if name not in _PRIVATE_TABLES}
     for column in IDENTIFIERS:
         numbers: dict[Any, str] = {}
         for name, table in public.items():

@@ -1,0 +1,186 @@
+"""The scan from end to end, on synthetic images with a planted tag and an awkward table."""
+
+import json
+import re
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from sklearn.metrics import roc_auc_score
+
+import medmicn_short as ms
+from medmicn_short.api import cli
+from medmicn_short.api.jobs import JOBS
+from medmicn_short.report.page import Command, Plot, flatten
+
+WARD = "<b>=ward</b>"
+QUICK = {"n_scales": 3, "n_seeds": 1, "cross_fit": False}
+
+
+@pytest.fixture(scope="module")
+def planted(tmp_path_factory):
+    """A table of 300 images; which have a tag, as most of the ill do; and other labels, which ignore the tag."""
+    folder, rng = tmp_path_factory.mktemp("hospital"), np.random.default_rng(0)
+    sources = ms.load_cohort("phantom", patients=200).table.image[:300]
+    ill, unlinked = rng.random((2, len(sources))) < 0.4
+    tag = rng.random(len(sources)) < np.where(ill, 0.7, 0.1)
+    for row, source in enumerate(sources):
+        picture = Image.open(source).resize((64, 64))
+        picture.paste(255 if tag[row] else 0, (3, 3, 12, 12))
+        picture.paste(int(128 + 40 * unlinked[row] + rng.integers(-30, 30)), (26, 26, 38, 38))  # the sign of `unlinked`
+        picture.save(folder / f"secret{row}.bmp")
+    Image.open(folder / "secret0.bmp").point(lambda value: 0.9 * value).save(folder / "secret1.bmp")
+    ill[1], tag[1], unlinked[1] = not ill[0], tag[0], unlinked[0]
+    names = [f"secret{row}" for row in range(len(sources))]
+    columns = {
+        "image": [f"{name}.bmp" for name in names],
+        "patient": names,
+        "patient name": [f"Mx {name}" for name in names],
+        "my dx": 1 * ill,
+        "diagnosis code": np.where(ill, "J90", "Z00"),
+        WARD: np.where(ill ^ (rng.random(len(ill)) < 0.35), "=ICU", "外来"),
+        "label": rng.choice(["red", "blue"], len(ill)),
+        "weight": [*rng.normal(70, 9, len(ill) - 20).round(1), *[""] * 19, "heavy"],
+        "empty": "",
+    }
+    pd.DataFrame(columns).to_csv(folder / "my table.csv", index=False)
+    return folder / "my table.csv", tag, unlinked
+
+
+@pytest.fixture(scope="module")
+def scanned(planted, tmp_path_factory):
+    """The folder of a shareable scan from the command line, and the scan."""
+    folder, reports = tmp_path_factory.mktemp("results") / "scan", []
+    with pytest.MonkeyPatch.context() as patch:
+        run = JOBS["shortcut_scan"].run
+        patch.setattr(JOBS["shortcut_scan"], "run", lambda job: reports.append(run(job)))
+        options = ["--task", "my dx", "--image-size", "64", "--out-dir", str(folder), "--shareable"]
+        assert cli.main(["scan", str(planted[0]), *options, "-p", "n_galleries", "2"]) == 0
+    return folder, reports[0]
+
+
+def matching(scan, tag):
+    """The flagged findings among the first three that are the tag."""
+    top = scan.findings.head(3).query("flagged and source != 'column'")
+    return top[[abs(roc_auc_score(tag, scan.values[name]) - 0.5) > 0.4 for name in top.name]]
+
+
+def next_command(report):
+    (command,) = (block for block in flatten(report.sections[0].blocks) if isinstance(block, Command))
+    return command.text
+
+
+def test_a_planted_tag_is_flagged_and_shown(planted, scanned):
+    (_, tag, _), (folder, scan) = planted, scanned
+    name = matching(scan, tag).name.iloc[0]
+    assert name in pd.read_csv(folder / "findings.csv").query("flagged").name.tolist()
+    summary = json.loads((folder / "summary.json").read_text("utf-8"), parse_constant=pytest.fail)
+    assert summary["verdict"] == "flagged" and summary["duplicates"]["labels_differ"] == 1
+    assert scan.cheating.set_index("name").low["border alone"] > 0.6
+
+    galleries = [block for block in scan.gallery(name).blocks if isinstance(block, Plot)]
+    assert len(galleries) == 2
+    for gallery in galleries:  # in the corner of each tile, one row is white and the other black
+        rows = [ax.images[0].get_array() for ax in gallery.figure.axes if "enlarged" not in ax.get_title("left")]
+        assert sorted(set(row[18, 20::164, 0]) for row in rows) in ([{0}, {255}], [{255}, {0}])
+
+
+def test_awkward_columns_are_used_or_set_aside_and_stay_text(scanned):
+    folder, scan = scanned
+    findings, page = scan.findings.set_index("name"), (folder / "report.html").read_text("utf-8")
+    assert findings.flagged[WARD] and not findings.flagged["weight"] and "label (column)" in findings.index
+    assert {"patient name", "diagnosis code", "empty"} <= {one["name"] for one in scan.summary["set_aside"]}
+    assert "<b>=ward" not in page and "&lt;b&gt;=ward" in page and "disease itself" in page
+    assert ",=ICU" not in (folder / "findings.csv").read_text("utf-8")
+
+
+def test_a_shareable_scan_holds_no_image_name_or_patient(scanned):
+    folder, scan = scanned
+    for path in filter(Path.is_file, folder.rglob("*")):
+        assert not re.search(rb"secret|my table|hospital\d|<image", path.read_bytes()), path.name
+    assert len(re.findall("<img", (folder / "report.html").read_text("utf-8"))) == 1  # the chart of the cheats
+    private = folder.with_name("scan.private")
+    assert not (folder / "values.csv").exists() and len(pd.read_csv(private / "values.csv")) == len(scan.values)
+    assert pd.read_csv(private / "duplicates.csv").image.tolist() == ["secret0.bmp", "secret1.bmp"]
+
+
+@pytest.mark.usefixtures("brief_sweeps", "blank_figures")
+def test_the_pages_command_audits_the_finding_and_says_who_proposed_it(planted, scanned, monkeypatch, tmp_path):
+    (folder, scan), audits = scanned, []
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cli, "run_report", lambda name, _, given: audits.append(JOBS[name].from_notebook(given).run()))
+    assert cli.main([*shlex.split(next_command(scan))[1:], *"-p n_scales 3 -p n_seeds 1 -p cross_fit no".split()]) == 0
+    name, (audit,) = scan.findings.name[0], audits
+    assert audit.summary["attribute"]["name"] == name and name in set(audit.tables["groups"].attribute)
+    assert "on these same patients" in str(audit.sections[0])
+
+    scores = pd.read_csv(planted[0])[["image", "my dx"]].assign(score=0.2 + 0.6 * planted[1])
+    scores[::-1].to_csv("scores.csv", index=False)
+    given = {"table": "scores.csv", "task": "my dx", "attributes": matching(scan, planted[1]).name.iloc[0]}
+    fairness = JOBS["fairness_report"].from_notebook(given | {"scan_dir": str(folder)}).run()
+    assert fairness.summary[given["attributes"]]["unfair"]
+
+
+def unlinked_cohort(planted):
+    table = pd.read_csv(planted[0])[["image", "patient"]].assign(label=1 * planted[2])
+    return ms.Cohort.from_table(table, root=planted[0].parent)
+
+
+def reads(sign, tag):
+    """A model of the user's, which weighs the true sign and the tag."""
+    return lambda images: sign * (images[:, 0, 28:36, 28:36].mean((1, 2)) - 0.58) + tag * images[:, 0, 7, 7]
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_a_model_that_reads_a_tag_is_caught_where_the_tag_is_not_linked(planted):
+    cohort, how = unlinked_cohort(planted), {"image_size": 64, "mean": 0, "std": 1}
+    scan = ms.scan_shortcuts(cohort, model := reads(20, 3), **how)
+    found = matching(scan, planted[1]).iloc[0]
+    assert found.used and not found.linked and scan.summary["model"] == "yours"
+    assert "every patient was taken as held out" in str(scan.sections[0])
+    assert "Was your model read rightly?" in scan.to_html()
+    audit = eval(next_command(scan), {"ms": ms, "scan": scan, "model": model})
+    assert (audit.summary["verdict"], audit.summary["attribute"]["name"]) == ("shortcut", found["name"])
+
+
+def test_a_model_at_chance_stops_the_scan_and_training_patients_are_refused(planted):
+    cohort = unlinked_cohort(planted)
+    scan = ms.scan_shortcuts(cohort, lambda images: 1e4 * images.double().sum((1, 2, 3)) % 1, image_size=64, mean=0, std=1)
+    assert scan.summary["verdict"] == "inconclusive" and "no better than chance" in scan.sections[0].title
+    assert not scan.findings.used.any()
+
+    cohort = cohort.keep(cohort.table.index < 60, "")
+    model = ms.train_classifier(cohort, head="blackbox", depth="head", epochs=1, image_size=32)
+    all_tested = ms.Cohort.from_table(cohort.table.assign(split="test"))
+    with pytest.raises(ms.InputError, match="train"):
+        ms.scan_shortcuts(all_tested, model)
+
+
+@pytest.mark.usefixtures("brief_sweeps", "blank_figures")
+def test_all_audits_every_column_and_allows_for_their_number(planted, tmp_path):
+    table = pd.read_csv(planted[0]).assign(**{"my dx": 1 * planted[2], "tagged": planted[1]})
+    cohort = ms.Cohort.from_table(table.drop(columns="diagnosis code"), label="my dx", root=planted[0].parent)
+    audit = ms.audit_model(reads(20, 3), cohort, "all", image_size=64, mean=0, std=1)
+    assert set(audit.audits) == {WARD, "label (column)", "weight", "tagged"} and "patient name" in audit.set_aside
+    assert (audit.summary["verdict"], audit.summary["attribute"]["name"]) == ("shortcut", "tagged")
+    assert audit.summary["p_value"] == pytest.approx(4 * audit.audits["tagged"].summary["p_value"], abs=0)
+    audit.save(tmp_path)
+    assert len(pd.read_csv(tmp_path / "index.csv")) == 4
+
+
+@pytest.mark.usefixtures("brief_sweeps")
+def test_another_reports_data_check_mentions_a_strong_column(planted):
+    table = pd.read_csv(planted[0]).assign(tagged=planted[1])
+    cohort = ms.Cohort.from_table(table, label="my dx", attributes=[WARD], root=planted[0].parent)
+    notes = ms.audit_cohort(cohort, WARD, image_size=64, **QUICK).summary["cohort"]["notes"]
+    assert [note for note in notes if "may be a shortcut: the column tagged (AUC" in note and "weight" not in note]
+
+
+def test_a_mistake_is_refused_before_the_scan(planted, capsys, tmp_path):
+    for wrong, message in [("--task dx", "my dx, diagnosis code"), ("--task label --checkpoint no.pt", "no checkpoint")]:
+        with pytest.raises(SystemExit, match="2"):
+            cli.main(["scan", str(planted[0]), "--out-dir", str(tmp_path), *wrong.split()])
+        assert message in capsys.readouterr().err
