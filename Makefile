@@ -6,7 +6,10 @@ export PATH := $(BIN):$(PATH)
 # pip compiles nothing below, so Python must keep what it compiles, or each import of torch takes five times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: report test notebooks pytest lint export docs installs
+.PHONY: scan report test notebooks pytest lint export docs installs
+
+scan: $(READY)
+	@$(BIN)/medmicn-short scan $(or $(ARGS),phantom)
 
 report: $(READY)
 	@$(BIN)/medmicn-short run short_sweep out.ipynb -p task effusion $(ARGS)

@@ -78,6 +78,7 @@ def shrunk(monkeypatch):
     monkeypatch.setattr(
         ms, "audit_cohort", lambda *a, **k: audit(*a, **k | {"resample": "none"}, epochs=1 if "depth" in k else None)
     )
+    monkeypatch.setattr(ms, "scan_shortcuts", partial(ms.scan_shortcuts, image_size=32))
     monkeypatch.setattr(ms, "label_concepts", partial(ms.label_concepts, image_size=32, keep_flagged=True))
     monkeypatch.setattr(ms, "train_classifier", partial(ms.train_classifier, image_size=32, epochs=1))
 
@@ -155,6 +156,8 @@ def run_command(words, background):
     if words[-1] == "&":
         process = background.enter_context(subprocess.Popen(["env", *words[:-1]], start_new_session=True))
         background.callback(os.killpg, process.pid, 9)
+    elif words[:2] == ["medmicn-short", "scan"]:
+        assert main([*words[1:], "--image-size", "32", "-p", "n_galleries", "1"]) == 0
     elif words[0] == "medmicn-short":
         assert main(words[1:]) == 0
     elif words[0] == "papermill":
@@ -177,12 +180,14 @@ def summary_in(folder):
 
 
 def check_readme(made):
+    assert "site" in pd.read_csv("results/shortcut_scan/findings.csv").name.tolist()
     assert summary_in("train_micn")["model"]["concepts"] == ["ulcer"]
     assert summary_in("short_sweep")["cohort"]["synthetic"]
     assert "ulcer" in Path("out.html").read_text(encoding="utf-8")
 
 
 def check_audit(made):
+    assert {"age", "sex", "site"} <= {one["attribute"] for one in summary_in("all")["audits"]}
     assert summary_in("audit")["p_value"] == made.audit.summary["p_value"]
     assert summary_in("short_sweep")["cohort"]["images"] == len(made.table)
     index = pd.read_csv("results/audits/index.csv")
@@ -239,6 +244,12 @@ def check_own_model(made):
 def check_paper(made):
     assert summary_in("comparison")["paired_images"] == made.comparison.summary["paired_images"] > 0
     assert "Everyone" in Path("my_model/model_card.html").read_text(encoding="utf-8")
+
+
+def check_scan(made):
+    assert summary_in("shortcut_scan")["model"] == "baseline" and summary_in("my_model")["model"] == "yours"
+    assert "on these same patients" in str(summary_in("short_sweep")["cohort"]["notes"])
+    assert made.audit.summary["attribute"]["name"] == made.name
 
 
 def check_reports(made):

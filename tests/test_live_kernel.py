@@ -37,9 +37,7 @@ def test_a_corrected_mistake_is_forgotten_and_the_users_variables_are_left_alone
         page.keyboard.press("ControlOrMeta+a")
         page.keyboard.insert_text(source)
 
-    expect(run(parameters, check)).to_have_text(
-        "InputError: Unknown parameter 'atributes'. Did you mean 'attributes'?"
-    )
+    expect(run(parameters, check)).to_have_text("InputError: Unknown parameter 'atributes'. Did you mean 'attributes'?")
     edit(right)
     expect(run(parameters, check)).to_contain_text("attributes = ['sex']")
     expect(output := run(read, work)).to_contain_text("5 of 5  Writing the report")

@@ -148,7 +148,9 @@ def test_a_model_that_reads_a_tag_is_caught_where_the_tag_is_not_linked(planted)
 
 def test_a_model_at_chance_stops_the_scan_and_training_patients_are_refused(planted):
     cohort = unlinked_cohort(planted)
-    scan = ms.scan_shortcuts(cohort, lambda images: 1e4 * images.double().sum((1, 2, 3)) % 1, image_size=64, mean=0, std=1)
+    scan = ms.scan_shortcuts(
+        cohort, lambda images: 1e4 * images.double().sum((1, 2, 3)) % 1, image_size=64, mean=0, std=1
+    )
     assert scan.summary["verdict"] == "inconclusive" and "no better than chance" in scan.sections[0].title
     assert not scan.findings.used.any()
 
@@ -180,7 +182,10 @@ def test_another_reports_data_check_mentions_a_strong_column(planted):
 
 
 def test_a_mistake_is_refused_before_the_scan(planted, capsys, tmp_path):
-    for wrong, message in [("--task dx", "my dx, diagnosis code"), ("--task label --checkpoint no.pt", "no checkpoint")]:
+    for wrong, message in [
+        ("--task dx", "my dx, diagnosis code"),
+        ("--task label --checkpoint no.pt", "no checkpoint"),
+    ]:
         with pytest.raises(SystemExit, match="2"):
             cli.main(["scan", str(planted[0]), "--out-dir", str(tmp_path), *wrong.split()])
         assert message in capsys.readouterr().err
