@@ -50,20 +50,19 @@ def skewed_directions(z: Tensor, cap: float, steps: int = 12) -> Tensor:
         w = left @ right
     return w * torch.where((z @ w).clamp(-cap, cap).pow(3).mean(0) < 0, -1, 1)
 
-# %% ../../nbs/audit/patterns.ipynb #c58e8a6f
+# %% ../../nbs/audit/patterns.ipynb #77a7f824
 SHARES = (0.05, 0.15, 0.3)
 
 
 def sharpen(z: Tensor, w: Tensor, share: float, steps: int = 12) -> Tensor:
-    """Directions `w` (d, k), each turned towards the top `share` of the images `z` (n, places, d)."""
+    """Directions `w` (d, k), each turned towards the top `share` of the images `z` (n, d)."""
     for _ in range(steps):
-        best, place = (z @ w).max(1)
-        top = (4 * (best - best.quantile(1 - share, 0))).sigmoid()
-        weights = torch.zeros(*z.shape[:2], w.shape[1]).scatter_(1, place[:, None], top[:, None])
-        w = torch.nn.functional.normalize(z.flatten(0, 1).T @ weights.flatten(0, 1), dim=0)
+        u = w.T @ z.T
+        top = (4 * (u - u.kthvalue(1 + int((1 - share) * len(z)), 1, keepdim=True).values)).sigmoid()
+        w = torch.nn.functional.normalize(top @ z).T
     return w
 
-# %% ../../nbs/audit/patterns.ipynb #95de4ab3
+# %% ../../nbs/audit/patterns.ipynb #f44cbf78
 @dataclass(frozen=True)
 class View:
     """One way to look at images."""
@@ -81,11 +80,12 @@ def make_views(cells: Tensor) -> Iterator[View]:
     yield View("whole", lambda features, _: features[:, None], 48)
     yield View("whole", lambda features, _: features.unflatten(1, (1, -1, GRID_CELLS)).mean(-1), 48)
     yield View("whole", lambda _, cells: cells.mean(1, keepdim=True), 48)
-    yield View("anywhere", lambda _, cells: (cells - usual) / spread, 64)
+    for dimensions in (56, 112):
+        yield View("anywhere", lambda _, cells: (cells - usual) / spread, dimensions)
     for cell in range(cells.shape[1]):
         yield View("fixed", lambda _, cells, cell=cell: cells[:, cell, None], 16, cell)  # type: ignore[misc]
 
-# %% ../../nbs/audit/patterns.ipynb #b4cd5c4d
+# %% ../../nbs/audit/patterns.ipynb #b88b8704
 @dataclass(frozen=True, eq=False)
 class Proposal:
     """Directions in one view."""
@@ -93,10 +93,11 @@ class Proposal:
     view: View
     whiten: Callable[[Tensor], Tensor]
     directions: Tensor  # (dimensions, k)
+    scale: Tensor  # (places, k)
 
     def measure(self, features: Tensor, cells: Tensor) -> tuple[np.ndarray, np.ndarray]:
         """Each image's values (n, k), and the cells where it has them."""
-        values, place = (self.whiten(self.view.read(features, cells)) @ self.directions).max(1)
+        values, place = (self.whiten(self.view.read(features, cells)) @ self.directions / self.scale).max(1)
         return values.numpy(), place.numpy() + self.view.cell
 
 
@@ -105,10 +106,15 @@ def propose(view: View, features: Tensor, cells: Tensor) -> Proposal:
     x = view.read(features, cells)
     whiten = whitening(x.flatten(0, 1), view.dimensions)
     z = whiten(x)
-    starts = skewed_directions(z.flatten(0, 1), 6 if view.kind == "anywhere" else 3)
-    return Proposal(view, whiten, torch.cat([starts, *(sharpen(z, starts, share) for share in SHARES)], 1))
+    if view.kind == "anywhere":
+        directions = skewed_directions(z.flatten(0, 1), 6)
+        usual = torch.from_numpy(np.quantile((z @ directions).numpy(), 0.95, 0)).float()
+        return Proposal(view, whiten, directions, usual.maximum(usual.median(0).values).clamp_min(0.1))
+    starts = skewed_directions(z[:, 0], 3)
+    directions = torch.cat([starts, *(sharpen(z[:, 0], starts, share) for share in SHARES)], 1)
+    return Proposal(view, whiten, directions, torch.ones(1, directions.shape[1]))
 
-# %% ../../nbs/audit/patterns.ipynb #18f92ff0
+# %% ../../nbs/audit/patterns.ipynb #2bdbb369
 QUOTAS = {"whole": 32, "anywhere": 24, "fixed": 20}
 MAX_CORRELATION = 0.75
 
@@ -116,7 +122,7 @@ MAX_CORRELATION = 0.75
 def choose_distinct(values: np.ndarray, kinds: list[str]) -> list[int]:
     """Which columns of `values` (n, k) to keep, the most clumped first."""
     unit = (values - values.mean(0)) / (values.std(0) * len(values) ** 0.5 + 1e-9)
-    free, room, kept = values.std(0) > 1e-2, dict(QUOTAS), []
+    free, room, kept = values.std(0) > 0.01, dict(QUOTAS), []
     for index in np.argsort(-clumping(values), kind="stable").tolist():
         if free[index] and room[kinds[index]]:
             kept.append(index)
@@ -146,7 +152,7 @@ class Pattern:
         row, column = np.divmod(self.cells, 4)
         return 0.5 + crop * (np.column_stack([column, row, column + 1, row + 1]) / 4 - 0.5)
 
-# %% ../../nbs/audit/patterns.ipynb #63c5d37d
+# %% ../../nbs/audit/patterns.ipynb #0c9614c5
 def find_patterns(features: np.ndarray, grid: np.ndarray, rows: np.ndarray, seed: int = 0) -> list[Pattern]:
     """Find patterns in some images, with no labels, and measure them in all.
 
@@ -171,7 +177,8 @@ def find_patterns(features: np.ndarray, grid: np.ndarray, rows: np.ndarray, seed
     origins = [(one, column) for one in proposals for column in range(one.directions.shape[1])]
     values = np.hstack([one.measure(*searched)[0] for one in proposals])
     chosen = [origins[index] for index in sorted(choose_distinct(values, [one.view.kind for one, _ in origins]))]
-    kept = [replace(one, directions=one.directions[:, [at for of, at in chosen if of is one]]) for one in proposals]
+    columns = {one: [at for of, at in chosen if of is one] for one in proposals}
+    kept = [replace(one, directions=one.directions[:, at], scale=one.scale[:, at]) for one, at in columns.items()]
     batches = (read(part) for part in np.array_split(np.arange(len(grid)), 1 + len(grid) // 1024))
     measured = [np.concatenate([one.measure(*batch) for one in kept], 2, dtype="float32") for batch in batches]
     values, cells = np.concatenate(measured, 1).transpose(0, 2, 1)

@@ -93,7 +93,7 @@ def most_correlated(left: np.ndarray, right: np.ndarray, patient: np.ndarray) ->
     sizes = abs((weights * left).T @ right) / np.outer(*spreads)
     return [divmod(index, right.shape[1]) for index in np.argsort(-sizes, axis=None, kind="stable").tolist()]
 
-# %% ../../nbs/audit/questions.ipynb #0981918b
+# %% ../../nbs/audit/questions.ipynb #e0be41c0
 @dataclass(frozen=True, eq=False)
 class Answer:
     """The strongest evidence about one candidate."""
@@ -111,9 +111,9 @@ def link_test(suspect: Suspect, labels: Labels, rows: np.ndarray, pair: tuple[in
         return None
     outcomes, patient = labels.label[rows, None] == labels.tested, labels.patient[rows]
     pairs = [(labels.tested[at], index) for at, index in most_correlated(outcomes, suspect.columns[rows], patient)]
-    for code, index in [pair] if pair else pairs[:3]:
-        column = suspect.contrasts[index].column[rows, None]
-        found = dependence_test([Stratum(labels.label[rows] == code, column, patient)])
+    for code, index in [pair] if pair else pairs[: 3 if len(pairs) > 2 else 1]:
+        outcome, column = labels.label[rows] == code, suspect.contrasts[index].column[rows, None]
+        found = dependence_test([Stratum(outcome, column, patient, weights=patient_weights(patient))])
         if np.isfinite(p_value := found.contrasts.item()):
             answers.append(Answer(min(1, p_value * (1 if pair else len(pairs))), code, index, found.directions.item()))
     return min(answers, key=lambda one: one.p_value, default=None)
@@ -138,7 +138,7 @@ def measure_visibility(suspect: Suspect, reading: np.ndarray, labels: Labels, ro
         return Estimate()
     return probe_correlation(reading[rows], suspect.columns[rows], data)
 
-# %% ../../nbs/audit/questions.ipynb #2f353a2a
+# %% ../../nbs/audit/questions.ipynb #f2f52613
 @dataclass(frozen=True, eq=False)
 class ScoredRows:
     """A model's scores (n, classes), and the `rows` in which they may be tested."""
@@ -167,13 +167,18 @@ def use_test(
     labels, rows = model.labels, rows & model.rows & suspect.known
     if not (labels.tested and suspect.contrasts and rows.any()):
         return None
-    ranked = most_correlated(model.residuals[rows], labels.within_classes(suspect.columns, rows), labels.patient[rows])
+    within = labels.within_classes(suspect.columns, rows)
+    ranked = most_correlated(model.residuals[rows], within, labels.patient[rows])
     for code, index in [pair] if pair else [(labels.tested[at], index) for at, index in ranked[:5]]:
         whole, data = suspect.contrasts[index], labels.held_out(code, rows)
-        if is_testable(contrast := replace(whole, column=whole.column[rows]), data):
-            witness = None if reading is None or labels.classes > 2 else reading[rows][:, [index]]
-            (lean,) = measure_leans(model.scores[rows, code], [contrast], witness, data, 1 if pair else len(ranked))
-            return Answer(lean["p_value"], code, index, lean["shift"] * (2 if contrast.group else 1))
+        if not is_testable(contrast := replace(whole, column=whole.column[rows]), data):
+            continue
+        x, span = within[:, index], 2 if contrast.group else 1
+        if abs(slope := x @ model.residuals[rows, labels.tested.index(code)] / (x @ x)) < 0.06:
+            return Answer(1.0, code, index, float(slope * span))
+        witness = None if reading is None or labels.classes > 2 else reading[rows][:, [index]]
+        (lean,) = measure_leans(model.scores[rows, code], [contrast], witness, data, 1 if pair else len(ranked))
+        return Answer(lean["p_value"], code, index, lean["shift"] * span)
     return None
 
 # %% ../../nbs/audit/questions.ipynb #45fd8d1c

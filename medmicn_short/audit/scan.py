@@ -205,7 +205,7 @@ class ScanResult:
     confirming: np.ndarray
     notes: tuple[str, ...]
 
-# %% ../../nbs/audit/scan.ipynb #8c01959f
+# %% ../../nbs/audit/scan.ipynb #e31d4230
 IN_THE_IMAGE = ("image", "pattern")
 
 
@@ -257,7 +257,9 @@ def _ranked(
         targets.append(model.residuals)
         used = findings.used_class.where(findings.used.fillna(False)).to_numpy()[:, None] == names
         weights.append(used / 2 / model.rows.mean() ** 0.5)  # the untested rows dilute a correlation
-    likely = (1 + 3 * findings.clumping.fillna(findings.visibility).fillna(0).to_numpy(float)) / 4
+    clumps, seen = findings[["clumping", "visibility"]].to_numpy(float, na_value=0).T
+    sources = [findings.source == "pattern", findings.source == "image"]
+    likely = np.select(sources, [clumps.clip(0.1), (1 + clumps) / 2], (1 + 3 * seen) / 4)
     order = rank_findings(
         columns, np.hstack(targets), np.hstack(weights) * likely[:, None], findings.flagged.to_numpy()
     )

@@ -70,7 +70,7 @@ def _contrast(
     pearson = freedom * reach[0] ** 2 / null.variance
     return p_value, min(pearson, max(ndtri(mid_p / 2) ** 2, 2)), freedom
 
-# %% ../../nbs/metrics/inference.ipynb #8f61ef7d
+# %% ../../nbs/metrics/inference.ipynb #e15ebcf3
 @dataclass(frozen=True, eq=False)
 class Stratum:
     """The images of one class."""
@@ -79,6 +79,7 @@ class Stratum:
     columns: np.ndarray  # (images, contrasts)
     patient: np.ndarray
     confounders: np.ndarray | None = None  # (images, k), with the constant among them
+    weights: np.ndarray | None = None  # (images,), in the place of `image_weights`
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +91,7 @@ class _Scores:
     mean: float = 0.0
     variance: float = 0.0
 
-# %% ../../nbs/metrics/inference.ipynb #d6963522
+# %% ../../nbs/metrics/inference.ipynb #1ba0c21f
 def _unit_length(columns: np.ndarray) -> np.ndarray:
     return columns / (np.linalg.norm(columns, axis=0) + 1e-300)
 
@@ -100,7 +101,7 @@ def _score(stratum: Stratum) -> _Scores:
     patients, owner = np.unique(stratum.patient, return_inverse=True)
     if outcome.all() or not outcome.any():
         return _Scores(p_values, patients[:0], p_values[None][:0])
-    weight = image_weights(owner)
+    weight = image_weights(owner) if stratum.weights is None else stratum.weights
     others = np.ones((len(outcome), 1)) if stratum.confounders is None else stratum.confounders
     mu = np.full(len(outcome), np.average(outcome, weights=weight))
     if others.shape[1] > 1:
