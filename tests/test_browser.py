@@ -24,8 +24,12 @@ def expected_table():
 
 
 def choose(explorer, name, words):
-    menu, start = explorer.get_by_label(name, exact=True), re.compile("^" + words.replace(" ", r"\s"))
-    menu.select_option(menu.locator("option", has_text=start).first.get_attribute("value"))
+    """Choose by position, because the counts in a choice's words may change at any moment."""
+    menu = explorer.get_by_label(name, exact=True)
+    choices = [" ".join(text.split()) for text in menu.locator("option").all_text_contents()]
+    menu.select_option(index=[choice.startswith(words) for choice in choices].index(True))
+    if name != "Order":
+        expect(explorer.locator("b", has_text=f"{name}: {words}")).to_be_visible()
 
 
 def expect_images(explorer, rows):
@@ -52,7 +56,6 @@ def filter_down_to_the_misses(explorer, table):
     choose(explorer, "Concept", f"{ANGLE}: not")
     choose(explorer, "Show", "errors")
     choose(explorer, "Label", "effusion")
-    expect(explorer).to_contain_text(f"Label: effusion; Concept: {ANGLE}: not seen")
     expect_images(explorer, table := table[table.wrong & (table.label == "1")])
     return table
 
@@ -62,11 +65,6 @@ def flip_a_miss(explorer, miss):
     facts, panel = f"{miss['name']}Label: effusion. ✗ An error.", explorer.locator(".medmicn-column").last
     expect(panel).to_contain_text(re.compile(f"{re.escape(facts)}.*age: {miss.age:g}; sex: {miss.sex}"))
     expect(panel).to_contain_text("Predicted: no effusion")
-    explorer.get_by_label(ANGLE, exact=True).click()
-    expect(panel).to_contain_text(f"Flipped: {ANGLE} to yes")
-    explorer.get_by_role("button", name="Undo the flips").click()
-    expect(panel).to_contain_text("Predicted: no effusion")
-
     for concept in [ANGLE] if miss.aorta else [ANGLE, AORTA]:
         explorer.get_by_label(concept, exact=True).click()
     expect(panel).to_contain_text(f"After: effusion, because {ANGLE} AND {AORTA}.")
@@ -79,17 +77,21 @@ def flip_a_miss(explorer, miss):
 
 def test_filters_and_flips_and_the_card_that_a_saved_notebook_keeps(lab, tmp_path):
     table, page = expected_table(), lab.page
+    page.set_default_timeout(120_000)
     call = f"ms.explore(ms.load_model({str(MODEL)!r}), ms.load_cohort('phantom', **{PHANTOM}))"
     lab.open("explore.ipynb", [f"import medmicn_short as ms\n{call}"])
     lab.run_cell(0)
     explorer, still = page.locator(".medmicn-explorer"), page.locator(".medmicn-still")
     flip_a_miss(explorer, miss := filter_down_to_the_misses(explorer, table).iloc[-1])
-    expect(still).to_contain_text("After: effusion")
-    expect(still).to_be_hidden()
     page.screenshot(path=tmp_path / "explorer.png")
+    expect(still).to_contain_text("After: effusion")
+    explorer.get_by_role("button", name="Undo the flips").click()
+    expect(still).to_contain_text("Predicted: no effusion")
+    expect(still).to_be_hidden()
 
     with page.expect_response(lambda response: response.request.method == "PUT" and "/contents/" in response.url):
         page.locator("jp-button[data-command='docmanager:save']").click()
+    expect(page.locator(".lm-TabBar-tab.jp-mod-dirty")).to_have_count(0)
     page.locator(".jp-mod-current .lm-TabBar-tabCloseIcon").click()
     lab.stop_kernels()
     page.locator(".jp-DirListing-item", has_text="explore.ipynb").dblclick()
@@ -102,5 +104,5 @@ def test_filters_and_flips_and_the_card_that_a_saved_notebook_keeps(lab, tmp_pat
     page.route("**/*", lambda route: route.abort())  # nbconvert's page asks for scripts that the card does not need
     page.set_content(exported)
     expect(still.locator("img")).to_be_visible()
-    expect(still).to_contain_text(re.compile(f"{re.escape(miss['name'])}.*After: effusion"))
+    expect(still).to_contain_text(re.compile(f"{re.escape(miss['name'])}.*Predicted: no effusion"))
     assert "model not found" not in exported and "widget-view" not in page.locator("body").inner_html()

@@ -54,7 +54,7 @@ class _Panels:
             markup = heading + self._notes + self._facts.value + self._outcome.value + self.explanation._repr_html_()
             self._output.keep(markup, f"{search}\n{self.explanation}", self.explanation.plot.png)
 
-# %% ../../nbs/api/explorer.ipynb #fc2a771b
+# %% ../../nbs/api/explorer.ipynb #a054e4f6
 class Explorer(_Panels):
     """Filters, thumbnails and tick boxes around a model. `explore` returns one, and it shows itself.
 
@@ -96,7 +96,7 @@ class Explorer(_Panels):
         self._ticks.widget.layout.visibility = self._column.layout.visibility = None if len(rows) else "hidden"
         self.card.layout.display = None if len(rows) else "none"
         if len(rows):
-            self._pick(int(rows[0]))
+            self._pick(self.image.index if self.image.index in self._grid.shown else int(rows[0]))
             self._keep(self._bar.words)
 
     def _redraw(self) -> None:

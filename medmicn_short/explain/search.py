@@ -130,11 +130,13 @@ def predict_files(
     }
     return PredictedImages(network, titles, vectors, table, scores, scores * np.nan, table[[]], filters)
 
-# %% ../../nbs/explain/search.ipynb #647edb51
+# %% ../../nbs/explain/search.ipynb #cd55a8a8
 def _cautions(network: Network, origin: ModelMetadata, cohort: Cohort) -> list[str]:
     classes, notes = network.design.classes, []
+    if cohort.automatic_concepts and network.design.concepts:
+        notes.append("The concept labels are automatic. Where a score disagrees with one, the label may be at fault.")
     if unknown := sorted(set(cohort.classes) - set(classes)):
-        return [f"The model does not know the classes {format_list(unknown)}, so errors are not counted."]
+        return [*notes, f"The model does not know the classes {format_list(unknown)}, so errors are not counted."]
     if classes == ("0", "1") and cohort.task != origin.task:
         notes.append(f"The model predicts '{origin.task}'. The labels are of '{cohort.task}', taken to mean the same.")
     if seen := cohort.table.patient[seen_patients(origin.patients, cohort)].nunique():

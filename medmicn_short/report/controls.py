@@ -28,10 +28,11 @@ from medmicn_short.report.image_panels import (
 )
 from .page import BLUE, ORANGE
 
-# %% ../../nbs/report/controls.ipynb #dbf1cf8a
+# %% ../../nbs/report/controls.ipynb #67e1815b
 _CSS = f"""
 .medmicn-explorer {{--jp-widgets-inline-height:24px;--jp-widgets-font-size:12px}}
 .medmicn-explorer .widget-html-content {{line-height:16px;min-width:0;overflow-wrap:anywhere}}
+.medmicn-explorer .widget-html-content img {{max-width:100%}}
 .medmicn-row.jupyter-widgets {{align-items:flex-start}}
 .medmicn-filters.jupyter-widgets {{display:grid;grid-template-columns:repeat(auto-fill,minmax(270px,1fr))}}
 .medmicn-filters > .jupyter-widgets {{width:auto;min-width:0}}
@@ -45,7 +46,7 @@ _CSS = f"""
 .medmicn-stack.jupyter-widgets {{display:grid}} .medmicn-stack > .jupyter-widgets {{grid-area:1/1;margin:0}}
 .medmicn-tiles.jupyter-widgets {{{GRID_STYLE};z-index:1}}
 .medmicn-tiles > button.jupyter-button {{margin:0;width:auto;height:auto;background:none;color:transparent}}
-.medmicn-tiles > button.medmicn-chosen {{box-shadow:inset 0 0 0 3px {BLUE}!important}}
+.medmicn-tiles > button.medmicn-chosen {{box-shadow:inset 0 0 0 2px {BLUE}!important}}
 .medmicn-boxes.jupyter-widgets {{display:grid;grid-template-columns:1fr auto;max-height:400px;overflow:auto}}
 .medmicn-boxes > .jupyter-widgets {{margin:0 4px 0 0;width:auto;height:auto;min-height:18px;line-height:18px}}
 .medmicn-boxes .widget-label-basic {{display:flex;white-space:normal;line-height:18px;overflow-wrap:anywhere}}

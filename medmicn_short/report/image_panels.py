@@ -36,7 +36,7 @@ def search_words(images: PredictedImages, chosen: Mapping[str, str | None], text
     found = count_words(matches.sum(), images.errors[matches].sum() if "error" in images.table else None)
     return f"{found} (of {len(matches):,} images). {'; '.join(asked)}." if asked else f"{found}."
 
-# %% ../../nbs/report/image_panels.ipynb #67cca9e5
+# %% ../../nbs/report/image_panels.ipynb #d14f8a3d
 GRID_STYLE = "display:grid;grid-template-columns:repeat(4,64px);grid-auto-rows:80px;gap:3px"
 
 
@@ -61,10 +61,11 @@ def thumbnails_html(images: PredictedImages, rows: Sequence[int]) -> str:
         wrong = bool(images.errors[row])
         colour = RED if wrong else "#555"
         tiles.append(
-            '<div style="position:relative;font-size:10px;line-height:14px;overflow:hidden;white-space:nowrap">'
+            '<div style="position:relative;font-size:10px;line-height:14px;overflow:hidden;white-space:nowrap;'
+            'text-align:center">'
             f'<img alt="{escape(thumbnail_words(images, row))}" src="data:image/jpeg;base64,{_jpeg(square)}" '
             f'style="display:block;box-sizing:border-box;width:64px;height:64px;margin:0;border:2px solid {colour}">'
-            f'<span style="position:absolute;top:0;padding:0 3px;color:white;background:{colour}">'
+            f'<span style="position:absolute;top:0;left:0;padding:0 3px;color:white;background:{colour}">'
             f"{'✗ ' * wrong}{about.confidence:.0%}</span>{escape(about.predicted)}</div>"
         )
     return f'<div style="{GRID_STYLE}">{"".join(tiles)}</div>'
