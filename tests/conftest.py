@@ -31,6 +31,7 @@ from medmicn_short.data.download import DOWNLOADS, Remote
 from medmicn_short.report.page import Plot
 from medmicn_short.training import batched
 
+pytest_plugins = ["runs"]
 ROOT = Path(__file__).resolve().parents[1]
 
 

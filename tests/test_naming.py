@@ -7,19 +7,19 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image, ImageDraw
+from runs import summary_of
 
 import medmicn_short as ms
 from medmicn_short.api.jobs import ShortSweep
 
 
-def test_the_tutorial_names_the_planted_concept_and_removes_it(run_report, tmp_path):
-    # With all 1,600 patients the remedy leaves about a quarter of the unfairness. With 700 it can leave half.
-    summary = run_report("tutorial", image_size=64, n_seeds=2)
+def test_the_tutorial_names_the_planted_concept_and_removes_it(tutorial_run):
+    summary = summary_of(tutorial_run)
     assert (summary["verdict"], summary["carriers"][0]["name"]) == ("shortcut", "aortic calcification")
     assert summary["mitigation"]["after"]["unfairness"] < summary["mitigation"]["before"]["unfairness"] / 2
-    assert not ms.load_model(tmp_path / "out/model").rules.rule.str.contains("aortic").any()
-    assert ms.load_model(tmp_path / "out/baseline_model").rules.rule.str.contains("aortic").any()
-    cells = json.loads((tmp_path / "out.ipynb").read_text())["cells"]
+    assert not ms.load_model(tutorial_run / "out/model").rules.rule.str.contains("aortic").any()
+    assert ms.load_model(tutorial_run / "out/baseline_model").rules.rule.str.contains("aortic").any()
+    cells = json.loads((tutorial_run / "out.ipynb").read_text())["cells"]
     explorer = next(cell for cell in cells if "ms.explore(" in "".join(cell["source"]))
     kinds = {kind for output in explorer["outputs"] for kind in output.get("data", {})}
     assert "image/png" in kinds and not any("widget" in kind for kind in kinds)

@@ -1,41 +1,34 @@
 """The reports on a model that the user already has."""
 
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-import timm
 import torch
 from conftest import ROOT
 from PIL import Image, ImageDraw
-from safetensors.torch import save_file
+from runs import summary_of
 from scipy.special import expit
 from sklearn.linear_model import RidgeClassifier
 from torch import nn
 
 import medmicn_short as ms
-from medmicn_short.api.jobs import FairnessReport, ShortSweep
+from medmicn_short.api.jobs import FairnessReport
 from medmicn_short.models.adapters import Normalised
 
 
-def test_a_table_of_scores_with_a_u_shaped_gap(run_report, tmp_path):
-    rng = np.random.default_rng(0)
-    age, ill, site = rng.uniform(20, 80, 4000), rng.random(4000) < 0.3, rng.choice(["=north", "<b>south"], 4000)
-    risk = expit(2 * ill + ((age - 50) / 30) ** 2 + rng.normal(size=4000) - 2)
-    pd.DataFrame({"Risk": risk, "dx": ill, "Age": age, "site": site}).to_csv(tmp_path / "scores.csv", index=False)
-    question = {"score": "risk", "task": "dx", "attributes": "age", "stratify_by": "site", "margin": 0.1}
-    summary = run_report("fairness_report", table="scores.csv", threshold=0.4, **question)
-
+def test_a_table_of_scores_with_a_u_shaped_gap(fairness_run):
+    summary, scores = summary_of(fairness_run), pd.read_csv(fairness_run / "scores.csv")
+    risk, ill = scores.Risk, scores.dx
     by_age, by_site = (summary["attributes"][name] for name in ("age", "site"))
     assert by_age["unfair"] and by_age["slopes"]["fpr"]["low"] < 1 < by_age["slopes"]["fpr"]["high"]
     assert (by_age["within_margin"], by_site["within_margin"], by_site["unfair"]) == (False, True, False)
-    groups = pd.read_csv(tmp_path / "out/groups.csv")
+    groups = pd.read_csv(fairness_run / "out/groups.csv")
     assert groups.sensitivity[0] == pytest.approx((risk >= 0.4)[ill].mean()) and "'=north" in set(groups.group)
-    page = (tmp_path / "out/report.html").read_text()
+    page = (fairness_run / "out/report.html").read_text()
     assert "cannot show a shortcut" in page and "one image per patient" in page and "<b>south" not in page
-    assert page.count("<table") == len(list((tmp_path / "out/tables").glob("*.csv")))
+    assert page.count("<table") == len(list((fairness_run / "out/tables").glob("*.csv")))
 
 
 @pytest.mark.usefixtures("brief_sweeps", "blank_figures")
@@ -44,24 +37,15 @@ def test_with_no_table_the_phantom_is_used(tmp_path):
     assert repr(report).startswith("Synthetic data") and list(report.summary) == ["age", "sex"]
 
 
-@pytest.mark.usefixtures("brief_sweeps", "honest_steps")
-def test_a_checkpoint_with_its_own_split(tmp_path):
-    table = ms.load_cohort("phantom", patients=200).table
-    table.to_csv(tmp_path / "labels.csv", index=False)
-    save_file(
-        timm.create_model("test_resnet", num_classes=2).state_dict(), checkpoint := tmp_path / "theirs.safetensors"
-    )
-    before = checkpoint.read_bytes()
-    model = {"checkpoint": str(checkpoint), "backbone": "test_resnet", "layer": "layer3", "image_size": 48}
-    question = {"table": str(tmp_path / "labels.csv"), "adjust_for": "sex", "margin": 0.05, "threshold": 0.5}
-    audit = ShortSweep(mean="0.5,0.5,0.5", n_scales=3, n_seeds=1, out_dir=str(tmp_path), **model, **question).run()
-
-    assert (audit.summary["access"], audit.summary["own_model"]["threshold"]) == ("model", 0.5)
-    assert audit.summary["fairness"]["age"]["adjusted_for"] == ["sex"] and checkpoint.read_bytes() == before
-    assert audit.subgroups.table.images[0] == (table.split == "test").sum() and audit.predictions.split.equals(
-        table.split
-    )
-    assert "your model" in Path(tmp_path, "figures/unfairness_by_encoding.svg").read_text()
+def test_a_checkpoint_with_its_own_split(checkpoint_run):
+    summary, out = summary_of(checkpoint_run), checkpoint_run / "out"
+    assert (summary["access"], summary["own_model"]["threshold"]) == ("model", 0.5)
+    assert summary["fairness"]["age"]["adjusted_for"] == ["sex"]
+    assert (checkpoint_run / "theirs.safetensors").read_bytes() == (checkpoint_run / "before.safetensors").read_bytes()
+    split = pd.read_csv(checkpoint_run / "labels.csv").split
+    assert pd.read_csv(out / "groups.csv").images[0] == (split == "test").sum()
+    assert pd.read_csv(out / "predictions.csv").split.equals(split)
+    assert "your model" in (out / "figures/unfairness_by_encoding.svg").read_text(encoding="utf-8")
 
 
 @pytest.mark.usefixtures("brief_sweeps")

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+from runs import summary_of
 
 import medmicn_short as ms
 
@@ -57,23 +58,18 @@ def test_rulebook_on_wbcatt(shared, tmp_path):
     assert by_the_printed_rules(model, coins) == probabilities.idxmax(axis=1).tolist()
 
 
-def test_own_table_with_gaps_and_soft_labels(run_cells, tmp_path):
-    table = ms.load_cohort("phantom", patients=150).table.rename(columns={"label": "Diagnosis"})
-    table["<b>=haze$"] = (0.1 + 0.8 * table["basal haze"]).mask(table.index % 3 == 0)
-    table.to_csv(tmp_path / "labels.csv", sep=";", decimal=",", index=False)
-    settings = {"depth": "head", "image_size": 64, "epochs": 3}
-    summary = run_cells("train_micn", table="labels.csv", task="diagnosis", concepts="<b>=haze$, nodule", **settings)
-
+def test_own_table_with_gaps_and_soft_labels(classifier_run):
+    summary = summary_of(classifier_run)
     assert summary["model"]["concepts"] == ["<b>=haze$", "nodule"] and not summary["explanations_drive_prediction"]
-    page = (tmp_path / "out/report.html").read_text()
+    page = (classifier_run / "out/report.html").read_text()
     assert "do not drive the prediction" in page and "<b>" not in page
-    written = pd.read_csv(tmp_path / "out/predictions.csv", dtype=str)
+    written = pd.read_csv(classifier_run / "out/predictions.csv", dtype=str)
     assert list(written)[:5] == ["image", "patient", "split", "label", "predicted"]
 
     # On a machine with no network and no caches, the model predicts, and a new backbone says what to download.
     bare = {"HF_HUB_OFFLINE": "1", "HF_HOME": "hub", "HF_HUB_CACHE": "hub", "MEDMICN_CACHE": "new"}
     command = [sys.executable, "-c", OFFLINE, *written.image]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | bare, capture_output=True, text=True)
+    done = subprocess.run(command, cwd=classifier_run, env=os.environ | bare, capture_output=True, text=True)
     assert done.stdout.split() == written.predicted.tolist(), done.stderr
     assert "hf download timm/resnet18.a1_in1k" in done.stderr
 
