@@ -61,10 +61,11 @@ def fairness_run(once, run_report, tmp_path):
 
 
 @pytest.fixture
-def checkpoint_run(once, brief_sweeps, tmp_path):
+def checkpoint_run(once, brief_sweeps, request, tmp_path):
     """An audit of the weights in `theirs.safetensors`, of which `before.safetensors` is a copy."""
 
     def make():
+        request.getfixturevalue("honest_steps")
         ms.load_cohort("phantom", patients=200).table.to_csv(tmp_path / "labels.csv", index=False)
         weights = timm.create_model("test_resnet", num_classes=2).state_dict()
         save_file(weights, checkpoint := tmp_path / "theirs.safetensors")

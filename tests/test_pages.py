@@ -19,6 +19,7 @@ DESK, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
 PAPER = {"width": 672, "height": 1000}  # A4 less its margins, in pixels
 STORED = Path(__file__).parent / "stored"
 SITES = ["東京大学医学部附属病院", "مستشفى القاهرة", "<img src=x>$a$", "St Bartholomew's and the Royal London Hospital"]
+THEIR_NAMES = r"test_resnet|results_1_audit|/[\w/-]+"  # what the users of these runs called things
 
 # What lies outside the window, and figures that are broken, cut, or too small to read.
 OUTSIDE = """() => [...document.querySelectorAll('html, table, img, pre, p, li, h1, h2')]
@@ -75,8 +76,8 @@ def stranded_headings(page):
 
 def wording_faults(page):
     """Code in the prose, a plural for one thing, and figures that are not described. Names of files may stand."""
-    prose = re.sub(r"[\w./-]+\.(csv|json|html|png|ipynb|safetensors)\b", "", page.evaluate(PROSE))
-    code = r"`|\b[a-z]+_\w+|\b(?:nan|NaN|None|True|False)\b(?! [a-z])|\bthe calls?\b"
+    prose = re.sub(rf"[\w./-]+\.(csv|json|html|png|ipynb|safetensors)\b|{THEIR_NAMES}", "", page.evaluate(PROSE))
+    code = r"`|\b[a-z]+_\w+|\b(?:nan|NaN|None|True|False)\b(?! [a-z])|\b(?:the|a|'s) calls?\b"
     plural = r"(?<![\d.,] )(?<![\d.,])\b1 (?:images|patients|rows|files|models|concepts|audits)\b"
     figures = page.eval_on_selector_all("figure", "all => all.map(e => [e.querySelector('img').alt, e.innerText])")
     undescribed = [f"no alt text: {caption}" for alt, caption in figures if alt == caption or len(alt.split()) < 5]
@@ -150,10 +151,21 @@ def comparison(folder):
     return ms.compare_runs(STORED / "results_1_audit", other)
 
 
-@pytest.mark.parametrize("make", [labelling, batch, comparison])
+def scan(_):
+    return ms.scan_shortcuts(ms.load_cohort("phantom", patients=120, association=2), image_size=32, n_galleries=1)
+
+
+def every_column(_):
+    cohort = ms.load_cohort("phantom", patients=200)
+    return ms.audit_cohort(cohort, "all", image_size=32, n_scales=3, n_seeds=1, cross_fit=False)
+
+
+@pytest.mark.usefixtures("brief_sweeps")
+@pytest.mark.parametrize("make", [labelling, batch, comparison, scan, every_column])
 def test_the_page_of_a_small_report(make, browser, tmp_path):
     (report := make(tmp_path)).save(tmp_path)
-    assert not faults_of(browser, tmp_path / "report.html") and repr(report).startswith("Synthetic data")
+    assert not faults_of(browser, tmp_path / "report.html")
+    assert repr(report).startswith("Synthetic data")
 
 
 def test_names_in_any_script_stay_text(browser, tmp_path):

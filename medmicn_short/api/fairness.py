@@ -76,7 +76,7 @@ class Fairness(Report):
         methods = fairness_methods(self.cohort, self.checks, self.subgroups.questions, self.provenance)
         return [*outline, provenance_section(self.provenance), methods]
 
-# %% ../../nbs/api/fairness.ipynb #3c5f68ee
+# %% ../../nbs/api/fairness.ipynb #c241f2bd
 MAX_ATTRIBUTES = 20
 
 
@@ -92,7 +92,7 @@ def assess_fairness(cohort: Cohort, scores: np.ndarray, threshold: float, questi
         raise InputError(f"Give 1 to {MAX_ATTRIBUTES} attributes, and a number as the threshold.")
     begin("Comparing the groups")
     kinds = {name: make_attribute(cohort.table[name].dropna()).kind for name in cohort.attributes}
-    whose = f"The model at a threshold of {threshold:g}, where it calls {y_pred.mean():.1%} of the images positive"
+    whose = f"The model at a threshold of {threshold:g}, where {y_pred.mean():.1%} of its predictions are positive"
     everyone, y_proba = np.ones(len(scores), bool), np.stack([1 - scores, scores])
     found = analyse_subgroups(cohort, everyone, y_proba, 1 * y_pred, whose, questions)
     notes = [f"The attribute {name} was taken as {kind}." for name, kind in kinds.items()]

@@ -38,7 +38,7 @@ def right_answer(top_k: int) -> str:
     """What counts as right among more than two classes."""
     return "a right answer" if top_k == 1 else f"the right answer among its first {top_k}"
 
-# %% ../../nbs/report/audit.ipynb #2461748b
+# %% ../../nbs/report/audit.ipynb #bd0a5f89
 def rate_clause(attribute: Attribute, rows: pd.DataFrame, event: str) -> str:
     """How `event` depends on the attribute, from the rows of one class in `Baseline.rates`."""
     if attribute.groups:
@@ -53,7 +53,8 @@ def rate_clause(attribute: Attribute, rows: pd.DataFrame, event: str) -> str:
         )
         return f"the chance of {event} runs from {least} to {most}"
     if rows.low.isna().all():
-        return f"the calls vary too little, or too sharply with {attribute.name}, to say how the odds of {event} change"
+        why = f"the predictions vary too little, or too sharply with {attribute.name}"
+        return f"{why}, to say how the odds of {event} change"
     step, span = format_span(attribute)
     change, low, high = (odds_change(rows[column].item(), step) for column in ("estimate", "low", "high"))
     way = "rise" if change > 0 else "fall"

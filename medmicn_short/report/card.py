@@ -78,7 +78,7 @@ def _draw(card: Card, title: str, rows: int, figure: Figure) -> None:
     if len(first) > 2:
         _scores(first[2], _bars(card))
 
-# %% ../../nbs/report/card.ipynb #10f6616e
+# %% ../../nbs/report/card.ipynb #974f125c
 DECIDING_HEADS = ("rulebook", "dcr")
 
 
@@ -97,4 +97,8 @@ def card_plot(card: Card, name: str, titles: Mapping[str, str], rules_decide: bo
     caption += reason(card.rule, card.rule_holds, rules_decide)
     rows = math.ceil(len(card.literal_maps) / _ACROSS)
     draw = partial(_draw, card, titles[card.predicted], rows)
-    return Plot(name, f"{caption}.", draw, (9, _top_height(card) + 2.3 * rows), private=True)
+    alt = f"The image, and a heatmap of the evidence for {titles[card.predicted]}."
+    if len(scores := card.concept_scores):
+        alt += f" Bars give the concepts' scores. The highest is {scores.max():.2f}, for {scores.idxmax()}."
+    alt += f" Further heatmaps are for {', '.join(card.literal_maps)}." * bool(rows)
+    return Plot(name, f"{caption}.", draw, (9, _top_height(card) + 2.3 * rows), private=True, alt=alt)

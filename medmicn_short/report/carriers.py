@@ -125,7 +125,7 @@ def _where_plot(where: AttributeSaliency, task: str, attribute: str) -> Plot:
     alt = f"Three heat maps on the mean image: the evidence for {task}, the evidence of {attribute}, and their overlap."
     return Plot("where", caption, draw, (8, 3), private=True, alt=alt)
 
-# %% ../../nbs/report/carriers.ipynb #6c93bdd6
+# %% ../../nbs/report/carriers.ipynb #6d47acd6
 def carrier_sections(
     carriers: Carriers,
     rules: pd.DataFrame,
@@ -140,8 +140,8 @@ def carrier_sections(
     """The evidence for the answer to "through what?". `titles` says what to call each class."""
     split = [carriers_plot(carriers, attribute)] if carriers.has_gap else [carriers_answer(carriers, attribute)]
     count = (
-        f"With the carriers neutralised, that model's call changes on {changed:,} of its test images. Neutralising "
-        "uses each image's true label, so it cannot be done for a new patient."
+        f"With the carriers neutralised, that model's prediction changes on {changed:,} of its test images. "
+        "Neutralising uses each image's true label, so it cannot be done for a new patient."
     )
     return [
         Section(f"Which concept carries {attribute}?", [*split, *_rule_blocks(rules, titles, attribute, rules_decide)]),

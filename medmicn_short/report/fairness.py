@@ -100,14 +100,14 @@ def _next_step(subgroups: Subgroups, check: ModelCheck) -> Step:
     step = look_further(unfair, [], True, Call("fairness_report", vars(asked)))
     return step._replace(advice="To find the cause, audit the model itself. " * unfair + step.advice)
 
-# %% ../../nbs/report/fairness.ipynb #ff937428
+# %% ../../nbs/report/fairness.ipynb #02bd0a80
 def fairness_answers(
     cohort: Cohort, subgroups: Subgroups, threshold: float, checks: Mapping[str, ModelCheck], call: Call | None
 ) -> Section:
     """The fairness report's first screen."""
     findings, disease = subgroups.findings, class_titles(cohort.task, cohort.classes)[1]
     lead, *rest = rank_attributes(findings) or list(findings)
-    basis = f"We tested {cohort.table.patient.nunique():,} patients, with {threshold:g} or more as a call of {disease}."
+    basis = f"We tested {cohort.table.patient.nunique():,} patients, and {threshold:g} or more predicts {disease}."
     cautions = [note for note in cohort.notes if note == _BACKWARDS or note.startswith("No table of scores")]
     harm, unfair = _harm(checks[lead]), findings[lead]["unfair"]
     second = [harm_answer(_harm(checks[name]), disease)[0] for name in rest[:1] if findings[name]["unfair"]]
@@ -120,7 +120,7 @@ def fairness_answers(
     answers = Answers(questions, "alarm" if unfair else "unsure" if unfair is None else "clear")
     return Section(fairness_headline(findings), [answers, ACCESS["scores"]], banner=SYNTHETIC * cohort.synthetic)
 
-# %% ../../nbs/report/fairness.ipynb #be932f66
+# %% ../../nbs/report/fairness.ipynb #eddaabb7
 _LIMITS = [
     "Each attribute is tested at 5% on its own, so among many, one may be flagged by chance.",
     "That no dependence was shown does not show that there is none. A margin asks that.",
@@ -136,7 +136,7 @@ def fairness_outline(
     findings, asked, disease = subgroups.findings, subgroups.questions, class_titles(cohort.task, cohort.classes)[1]
     basis = (
         f"These are {len(cohort):,} scores of {cohort.table.patient.nunique():,} patients. A score of "
-        f"{threshold:g} or more is a call of {disease}."
+        f"{threshold:g} or more predicts {disease}."
     )
     answers = [finding_text(name, found, asked.stratify_by) for name, found in findings.items()]
     leans = [

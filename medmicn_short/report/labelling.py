@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['labelling_answer_section', 'control_plot', 'extremes_plot', 'trust_sections']
 
-# %% ../../nbs/report/labelling.ipynb #4791bfa1
+# %% ../../nbs/report/labelling.ipynb #48372e62
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..concepts.filters import ConceptScores
-from ..core.errors import format_list
+from ..core.errors import counted, format_list
 from ..core.results import private_folder
 from ..data.cohort import Cohort, class_titles
 from .answers import FOUND, NEXT, SURE
@@ -74,7 +74,7 @@ def _next_step(any_kept: bool, call: Call | None) -> list[Block]:
         call.switched("train_micn", concepts=None, concept_labels=labels.as_posix(), head="rulebook").command(),
     ]
 
-# %% ../../nbs/report/labelling.ipynb #7d6e7774
+# %% ../../nbs/report/labelling.ipynb #985671ff
 def labelling_answer_section(
     concepts: pd.DataFrame, scored: ConceptScores, cohort: Cohort, call: Call | None = None
 ) -> Section:
@@ -86,7 +86,8 @@ def labelling_answer_section(
         by_reason = dropped.groupby("reason", sort=False).concept
         questions["What was left out?"] = [[f"{format_list(names, 8)}: {reason}." for reason, names in by_reason]]
     questions[NEXT] = _next_step(len(kept) > 0, call)
-    headline = f"{len(kept)} of {len(concepts)} concepts were kept, with automatic labels for {len(cohort):,} images"
+    some = counted(len(concepts), "concept[s] [was|were]")
+    headline = f"{len(kept)} of {some} kept, with automatic labels for {len(cohort):,} images"
     return Section(
         headline, [Answers(questions, "plain" if len(kept) else "unsure")], banner=SYNTHETIC * cohort.synthetic
     )

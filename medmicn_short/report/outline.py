@@ -57,7 +57,7 @@ def sweep_outline(
     closing = [statistics_section(evidence, first_seed), data_section(evidence), limits_section(evidence)]
     return [opening, detail, *figure_sections(evidence), *further, *closing, provenance_section(record)]
 
-# %% ../../nbs/report/outline.ipynb #5e2b85a6
+# %% ../../nbs/report/outline.ipynb #c9cec4e6
 _CARDS = 2
 
 
@@ -71,7 +71,7 @@ def changed_cards(explain: Callable[[str], Plot], cohort: Cohort, changed: pd.Da
     for number, row in enumerate(changed.head(_CARDS).itertuples(), 1):
         plot, value = explain(cohort.table.image[row.Index]), cohort.table[attribute][row.Index]
         who = f"The label of {row.image} ({attribute} {value if isinstance(value, str) else f'{value:g}'})"
-        neutral = f"With the carriers neutralised, the call becomes {titles[row.neutralised]}. {_HINDSIGHT}"
+        neutral = f"With the carriers neutralised, it predicts {titles[row.neutralised]}. {_HINDSIGHT}"
         caption = f"{who} is {titles[row.label]}. {plot.caption} {neutral}"
         plots.append(replace(plot, name=f"changed_{number}", caption=caption))
     return plots
