@@ -194,6 +194,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                        'medmicn_short.api.job._Staged.wanted': ('api/job.html#_staged.wanted', 'medmicn_short/api/job.py'),
                                        'medmicn_short.api.job._Staged.working': ( 'api/job.html#_staged.working',
                                                                                   'medmicn_short/api/job.py'),
+                                       'medmicn_short.api.job._describe_cohort': ( 'api/job.html#_describe_cohort',
+                                                                                   'medmicn_short/api/job.py'),
                                        'medmicn_short.api.job._describe_job': ('api/job.html#_describe_job', 'medmicn_short/api/job.py'),
                                        'medmicn_short.api.job._link_forms': ('api/job.html#_link_forms', 'medmicn_short/api/job.py')},
             'medmicn_short.api.jobs': { 'medmicn_short.api.jobs.FairnessReport': ( 'api/jobs.html#fairnessreport',

@@ -29,7 +29,7 @@ def test_a_batch_goes_on_past_a_failure(tmp_path, monkeypatch, capfd):
     first = next(output for cell in cells for output in cell.get("outputs", []))
     assert first["text"][0].startswith("Synthetic data")
 
-    ended = re.findall(r"^(\d) of 7  .*: (done|stopped) after", progress, re.M)
+    ended = re.findall(r"^(\d) of 7  .*: (done|stopped)", progress, re.M)
     assert ended == [("1", "stopped"), *((number, "done") for number in "1234567")]
     assert "Audit 2 of 2" in progress and printed.endswith("report.html\n")
     assert not re.search(r"TCP|Executing|Traceback|\r", progress)

@@ -5,17 +5,18 @@
 # %% auto #0
 __all__ = ['Job']
 
-# %% ../../nbs/api/job.ipynb #1a19550d
+# %% ../../nbs/api/job.ipynb #d51904b5
 import html
 import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
+import pandas as pd
 from pydantic import PrivateAttr
 
 from .namespace import read_parameters
@@ -23,7 +24,7 @@ from .parameters import WRITING, Parameters, check_cohort, cohort_for, dataset_n
 from ..core.errors import InputError
 from ..core.progress import begin, plan
 from ..core.screens import in_notebook
-from ..data.cohort import Cohort
+from ..data.cohort import Cohort, class_titles
 
 # %% ../../nbs/api/job.ipynb #a72b14f4
 @dataclass
@@ -42,13 +43,22 @@ class _Notebook:
             print(f"Your variable `{name}` was not used. Only the parameters cell sets the parameter of that name.")
         self.values, self.told = given.values, self.told | given.ignored
 
-# %% ../../nbs/api/job.ipynb #a4f3562e
+# %% ../../nbs/api/job.ipynb #18c7062e
 def _describe_job(job: "Job") -> str:
     synthetic = ["Synthetic data: this report runs on the generated phantom, not on patients."]
     changed = ", ".join(f"{name} = {value!r}" for name, value in job.model_dump(exclude_defaults=True).items())
     given = f"These parameters differ from their defaults: {changed}." if changed else "Every parameter is its default."
     steps = [f"{number:>3}. {title}" for number, title in enumerate(job.steps, 1)]
     return "\n".join([*synthetic * (dataset_name(job) == "phantom"), given, "The steps will be:", *steps])
+
+
+def _describe_cohort(cohort: Cohort, shareable: bool) -> str:
+    def size(patient: pd.Series) -> str:
+        return f"{len(patient):,} images of {patient.nunique():,} patients"
+
+    table, titles = cohort.table, zip(cohort.classes, class_titles(cohort.task, cohort.classes), strict=True)
+    classes = [f"  {title}: {size(table.patient[table.label == label])}" for label, title in titles]
+    return "\n".join([f"There are {size(table.patient)}.", *classes, *(() if shareable else cohort.notes)])
 
 
 def _link_forms(out_dir: str) -> dict[str, str]:
@@ -108,7 +118,7 @@ class _Staged(Parameters):
 
             clear_output()
 
-# %% ../../nbs/api/job.ipynb #9d24899b
+# %% ../../nbs/api/job.ipynb #0c0b2b7f
 class Job(_Staged):
     """A report's parameters, and the calls that its notebook makes."""
 
@@ -139,7 +149,7 @@ class Job(_Staged):
             self._notebook.look()
         with plan(self.steps, keep=True):
             self._read = _, cohort, _ = self._timed_load()
-        print(replace(cohort, name="(unnamed)", notes=()) if self.shareable else cohort)
+        print(_describe_cohort(cohort, self.shareable))
 
     def link(self) -> None:
         """Display a link to the page that `run` wrote."""

@@ -12,7 +12,7 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import Any, TextIO
 
-# %% ../../nbs/core/screens.ipynb #2fdb98b5
+# %% ../../nbs/core/screens.ipynb #f23d2997
 def format_duration(seconds: float) -> str:
     """A time in the one or two units that a person would use."""
     if seconds < 100:
@@ -42,7 +42,7 @@ class Status:
     def words(self) -> str:
         """How far it is, and how long it will take."""
         if self.ending:
-            return f"{self.ending} after {format_duration(self.elapsed)}"
+            return f"{self.ending} after {format_duration(self.elapsed)}" if self.elapsed >= 1 else self.ending
         share = "" if self.share is None else f"{int(100 * self.share)}%"
         timing = f"{format_duration(self.elapsed)} so far" if self.elapsed >= 1 else ""
         timing = f"about {format_duration(self.left)} left" if self.left and self.left >= 1 else timing
