@@ -583,6 +583,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                             'medmicn_short.audit.glance.measure_link': ( 'audit/glance.html#measure_link',
                                                                                          'medmicn_short/audit/glance.py')},
             'medmicn_short.audit.grid': { 'medmicn_short.audit.grid._dilate': ('audit/grid.html#_dilate', 'medmicn_short/audit/grid.py'),
+                                          'medmicn_short.audit.grid._grey': ('audit/grid.html#_grey', 'medmicn_short/audit/grid.py'),
+                                          'medmicn_short.audit.grid._peaks': ('audit/grid.html#_peaks', 'medmicn_short/audit/grid.py'),
                                           'medmicn_short.audit.grid.local_grid': ( 'audit/grid.html#local_grid',
                                                                                    'medmicn_short/audit/grid.py'),
                                           'medmicn_short.audit.grid.overlay_maps': ( 'audit/grid.html#overlay_maps',

@@ -12,7 +12,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# %% ../../nbs/audit/grid.ipynb #76bfb7b9
+# %% ../../nbs/audit/grid.ipynb #66f33387
+_WHITE = 3 * 255  # the mean of three 8-bit channels is a whole number of these parts
+
+
+def _grey(images: Tensor) -> Tensor:
+    return images.mean(1, keepdim=True) if images.shape[1] > 1 else images
+
+
 def _dilate(images: Tensor) -> Tensor:
     """The maximum over each 5 × 5 window."""
     wide = F.pad(images, (2, 2, 2, 2), "replicate")
@@ -24,23 +31,34 @@ def _dilate(images: Tensor) -> Tensor:
 
 def overlay_maps(images: Tensor) -> Tensor:
     """For `images` (n, C, H, W) in [0, 1]: thin white, thin black, grain and colour, as (n, 4, H, W)."""
-    grey = images.mean(1, keepdim=True)
-    both = torch.cat([grey, 1 - grey], 1)
+    maps, grey = images.new_zeros(len(images), 4, *images.shape[2:]), _grey(images)
+    both = (_WHITE * grey).round_().short()  # whole numbers are several times faster to open
+    both = torch.cat([both, _WHITE - both], 1)
     opened = _dilate(-_dilate(-both))
+    torch.div(both - opened, 1.1 * _WHITE - opened, out=maps[:, :2])
     wide = F.pad(grey, (1, 1, 1, 1), "replicate")
-    around = (wide[..., :-2, 1:-1] + wide[..., 2:, 1:-1] + wide[..., 1:-1, :-2] + wide[..., 1:-1, 2:]) / 4
-    colour = images.amax(1, keepdim=True) - images.amin(1, keepdim=True)
-    return torch.cat([(both - opened) / (1.1 - opened), (grey - around).abs(), colour], 1)
+    around = (wide[..., :-2, 1:-1] + wide[..., 2:, 1:-1]).add_(wide[..., 1:-1, :-2]).add_(wide[..., 1:-1, 2:])
+    torch.abs(grey.sub(around, alpha=0.25), out=maps[:, 2:3])
+    if images.shape[1] > 1:
+        maps[:, 3] = images.amax(1) - images.amin(1)
+    return maps
 
-# %% ../../nbs/audit/grid.ipynb #c2165658
+# %% ../../nbs/audit/grid.ipynb #2b706558
 GRID_SIDE, PIXEL_CHANNELS = 4, 16
+
+
+def _peaks(maps: Tensor) -> Tensor:
+    """`adaptive_max_pool2d`, which is faster once each band of rows is reduced to one."""
+    if maps.shape[2] % GRID_SIDE == 0 and maps.is_contiguous():
+        maps = maps.unflatten(2, (GRID_SIDE, -1)).amax(3)
+    return F.adaptive_max_pool2d(maps, GRID_SIDE)
 
 
 def local_grid(images: Tensor, levels: Sequence[Tensor]) -> Tensor:
     """`images` (n, C, H, W) and their `levels` as (n, 4, 4, 2 · channels of the first level + `PIXEL_CHANNELS`)."""
-    stage, grey, maps = levels[0].float(), images.mean(1, keepdim=True), overlay_maps(images)
-    patches = F.avg_pool2d(maps, 4)
+    stage, grey, maps = levels[0].float(), _grey(images), overlay_maps(images)
+    patches = F.avg_pool2d(maps.unfold(2, 4, 4).sum(-1), (1, 4)) / 4  # the means of 4 × 4 pixels
     averaged = [stage, patches, grey, (patches[:, 2:3] + 1e-3).log()]
     means = [F.adaptive_avg_pool2d(one, GRID_SIDE) for one in averaged]
-    peaks = [F.adaptive_max_pool2d(one, GRID_SIDE) for one in (stage, maps, patches, grey, 1 - grey)]
+    peaks = [_peaks(one) for one in (stage, maps, patches, grey, 1 - grey)]
     return torch.cat([*means, *peaks], 1).permute(0, 2, 3, 1)

@@ -29,7 +29,7 @@ from ..metrics.intervals import Estimate
 from ..models.adapters import ModelAdapter
 from ..models.backbones import Backbone, BackboneSpec
 
-# %% ../../nbs/audit/whole_scan.ipynb #4a6ece8d
+# %% ../../nbs/audit/whole_scan.ipynb #9140cb2d
 RESEMBLES, _MOST_IMAGES = 0.75, 5000
 
 
@@ -37,10 +37,12 @@ def find_resemblances(values: pd.DataFrame, label_auc: np.ndarray, cohort: Cohor
     """For each column of `values` (n_images, k), the concept that it `resembles`, if any, and `resembles_auc`."""
     table = cohort.table.reset_index(drop=True).sample(frac=1, random_state=0)[:_MOST_IMAGES]
     found = pd.DataFrame(np.nan, values.columns, list(cohort.concepts))
+    ranks = values.iloc[table.index].set_axis(table.index).rank()
     for name in cohort.concepts if values.shape[1] else ():
         present = table[name].dropna() >= 0.5
         if (sizes := table.patient[present.index].groupby(present).nunique()).size == 2 and sizes.min() >= MIN_PATIENTS:
-            aucs = auc(values.to_numpy(float)[present.index].T, present.to_numpy())
+            known = ranks if len(present) == len(ranks) else ranks.loc[present.index].rank()
+            aucs = (known[present].mean() - known[~present].mean()) / len(known) + 0.5  # Mann and Whitney's form
             found[name] = np.maximum(aucs, 1 - aucs)
     found = found[found.max(axis=1) >= np.fmax(label_auc, RESEMBLES)]
     names = found.idxmax(axis=1) if len(found) else pd.Series(dtype=object)
