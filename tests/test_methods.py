@@ -13,6 +13,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import medmicn_short as ms
+from medmicn_short.api import evaluation
 from medmicn_short.audit import attribution
 from medmicn_short.data.extra_tables import with_only_concepts
 from medmicn_short.metrics.multiple_testing import adjust_verdicts
@@ -123,7 +124,8 @@ def test_an_audits_model_has_a_card_with_its_own_figures(cohort, tmp_path, monke
         assert "nothing was done to stop it" in card_text(tmp_path / "baseline_model")
 
 
-def test_a_classifiers_paragraph_and_card_follow_it_to_another_cohort(cohort, tmp_path):
+def test_a_classifiers_paragraph_and_card_follow_it_to_another_cohort(cohort, tmp_path, monkeypatch):
+    monkeypatch.setattr(evaluation, "example_cards", lambda *_: [])
     names = cohort.table.assign(
         patient="MRN-" + cohort.table.patient, site=np.where(cohort.table.sex == "F", "<b>", "x")
     )
