@@ -166,7 +166,7 @@ def dataset_name(parameters: Parameters) -> str | None:
     configured = usual if usual and folder_setting(f"{usual}_dir", parameters.data_dir) else None
     return validate_choice("data set", parameters.dataset or configured or "phantom", DATA_SETS)
 
-# %% ../../nbs/api/parameters.ipynb #615f2cdb
+# %% ../../nbs/api/parameters.ipynb #11ea16ee
 _FOR_TABLES = {"positive", "from_header", "window", "bit_depth"}
 _COLUMNS = {"image", "patient", "mask"}
 _FOR_DATA_SETS = {"official_split", "boxes", "patients", "association"}
@@ -210,7 +210,7 @@ def cohort_for(parameters: Parameters, attributes: Sequence[str] = ()) -> Cohort
     columns = [attribute for attribute in attributes if attribute not in found]
     _check_fit(p, name, columns)
     cohort = _named_cohort(p, name) if name else _own_cohort(p, columns)
-    if p.scan_dir:  # if no finding is named, the flagged ones are meant
+    if p.scan_dir and (found or not attributes):  # if no attribute is named, the first flagged findings are meant
         cohort = with_findings(cohort, p.scan_dir, found or None)
     if p.concept_labels:
         cohort = with_concept_labels(cohort, p.concept_labels)

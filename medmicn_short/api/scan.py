@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scan', 'scan_shortcuts']
 
-# %% ../../nbs/api/scan.ipynb #63e61e04
+# %% ../../nbs/api/scan.ipynb #135fdd99
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ from ..core.options import with_options
 from ..core.progress import plan
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
-from ..data.findings import add_findings
+from ..data.findings import FIRST_FLAGGED, add_findings
 from ..models.backbones import describe_backbone
 from ..report.commands import name_objects, record_call
 from ..report.findings import finding_section
@@ -72,7 +72,7 @@ def _scan_summary(scan: WholeScan) -> dict[str, Any]:
     }
     return to_jsonable(summary)
 
-# %% ../../nbs/api/scan.ipynb #5d2a7252
+# %% ../../nbs/api/scan.ipynb #db5b7e5c
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Report):
     """What `scan_shortcuts` found.
@@ -100,9 +100,9 @@ class Scan(Report):
     reading: Section | None = None  # how the user's model was run
 
     def cohort_with(self, *names: str) -> Cohort:
-        """The scanned cohort with these findings as attributes, for an audit. By default, the flagged ones."""
+        """The cohort with these findings as attributes, for an audit. By default, the first ten flagged."""
         chosen = [validate_choice("finding", name, self.findings.name) for name in names]
-        return add_findings(self.cohort, self.values[chosen or self.findings.name[self.findings.flagged]])
+        return add_findings(self.cohort, self.values[chosen or self.findings.name[self.findings.flagged][:FIRST_FLAGGED]])
 
     def gallery(self, name: str) -> Section:
         """The words and the images of any finding. It displays in a notebook."""
