@@ -1,4 +1,7 @@
-"""The page of every report in Chromium: on a desk, on a phone, and as an A4 PDF."""
+"""The page of every report in Chromium: on a desk, on a phone, and as an A4 PDF.
+
+`test_scan.py` gives the pages of its own runs to `faults_of`.
+"""
 
 import base64
 import re
@@ -15,6 +18,7 @@ from medmicn_short.metrics.multiple_testing import adjust_verdicts
 from medmicn_short.report.batch import Index
 from medmicn_short.report.page import Plot, Section, page_html
 
+pytestmark = pytest.mark.filterwarnings("error:constrained_layout not applied")
 DESK, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
 PAPER = {"width": 672, "height": 1000}  # A4 less its margins, in pixels
 STORED = Path(__file__).parent / "stored"
@@ -151,17 +155,7 @@ def comparison(folder):
     return ms.compare_runs(STORED / "results_1_audit", other)
 
 
-def scan(_):
-    return ms.scan_shortcuts(ms.load_cohort("phantom", patients=120, association=2), image_size=32, n_galleries=1)
-
-
-def every_column(_):
-    cohort = ms.load_cohort("phantom", patients=200)
-    return ms.audit_cohort(cohort, "all", image_size=32, n_scales=3, n_seeds=1, cross_fit=False)
-
-
-@pytest.mark.usefixtures("brief_sweeps")
-@pytest.mark.parametrize("make", [labelling, batch, comparison, scan, every_column])
+@pytest.mark.parametrize("make", [labelling, batch, comparison])
 def test_the_page_of_a_small_report(make, browser, tmp_path):
     (report := make(tmp_path)).save(tmp_path)
     assert not faults_of(browser, tmp_path / "report.html")

@@ -10,11 +10,12 @@ import pandas as pd
 import pytest
 from PIL import Image
 from sklearn.metrics import roc_auc_score
+from test_pages import faults_of
 
 import medmicn_short as ms
 from medmicn_short.api import cli
 from medmicn_short.api.jobs import JOBS
-from medmicn_short.report.page import Command, Plot, flatten
+from medmicn_short.report.page import Command, Plot, flatten, page_html
 
 WARD = "<b>=ward</b>"
 QUICK = {"n_scales": 3, "n_seeds": 1, "cross_fit": False}
@@ -97,6 +98,11 @@ def test_awkward_columns_are_used_or_set_aside_and_stay_text(scanned):
     assert ",=ICU" not in (folder / "findings.csv").read_text("utf-8")
 
 
+def test_the_page_with_its_galleries(scanned, browser, tmp_path):
+    (file := tmp_path / "whole.html").write_text(page_html("", scanned[1].sections), "utf-8")
+    assert not faults_of(browser, file)
+
+
 def test_a_shareable_scan_holds_no_image_name_or_patient(scanned):
     folder, scan = scanned
     for path in filter(Path.is_file, folder.rglob("*")):
@@ -161,8 +167,8 @@ def test_a_model_at_chance_stops_the_scan_and_training_patients_are_refused(plan
         ms.scan_shortcuts(all_tested, model)
 
 
-@pytest.mark.usefixtures("brief_sweeps", "blank_figures")
-def test_all_audits_every_column_and_allows_for_their_number(planted, tmp_path):
+@pytest.mark.usefixtures("brief_sweeps")
+def test_all_audits_every_column_and_allows_for_their_number(planted, browser, tmp_path):
     table = pd.read_csv(planted[0]).assign(**{"my dx": 1 * planted[2], "tagged": planted[1]})
     cohort = ms.Cohort.from_table(table.drop(columns="diagnosis code"), label="my dx", root=planted[0].parent)
     audit = ms.audit_model(reads(20, 3), cohort, "all", image_size=64, mean=0, std=1)
@@ -171,6 +177,7 @@ def test_all_audits_every_column_and_allows_for_their_number(planted, tmp_path):
     assert audit.summary["p_value"] == pytest.approx(4 * audit.audits["tagged"].summary["p_value"], abs=0)
     audit.save(tmp_path)
     assert len(pd.read_csv(tmp_path / "index.csv")) == 4
+    assert not faults_of(browser, tmp_path / "report.html")
 
 
 @pytest.mark.usefixtures("brief_sweeps")

@@ -10,7 +10,8 @@ import pytest
 import medmicn_short as ms
 from medmicn_short.api.jobs import ShortSweep
 from medmicn_short.data.extra_tables import with_concept_labels
-from medmicn_short.report.page import Report, Section
+from medmicn_short.report.base import Report
+from medmicn_short.report.page import Section
 
 STORED = Path(__file__).parent / "stored"
 AUDIT = STORED / "results_1_audit"

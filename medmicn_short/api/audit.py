@@ -29,9 +29,10 @@ from ..data.scores import array_cohort, as_features, as_scores, get_name, named_
 from ..data.tables import same_index
 from ..models.adapters import ModelAdapter
 from ..models.backbones import describe_backbone
+from ..report.base import provenance
 from ..report.commands import name_objects, record_call
 from ..report.outline import describe_models, reading_section
-from ..report.page import AUTOMATIC, check_notes, provenance
+from ..report.page import AUTOMATIC, check_notes
 
 # %% ../../nbs/api/audit.ipynb #584a7113
 def _check(study: Study, scores: np.ndarray, features: np.ndarray | None, access: str) -> ScoreAudit:

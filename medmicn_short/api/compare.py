@@ -19,7 +19,8 @@ from ..audit.pairing import Pairing, pair_runs, paired_differences
 from ..core.errors import InputError
 from ..core.files import digest, to_jsonable
 from ..core.runs import Run, read_run
-from ..report.page import FORMAT_VERSION, Report, Section, provenance
+from ..report.base import Report, provenance
+from ..report.page import FORMAT_VERSION, Section
 from ..report.runs import comparison_outline, describe_verdicts, differing_settings, without_plots
 
 # %% ../../nbs/api/compare.ipynb #4bd72cb1

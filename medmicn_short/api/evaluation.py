@@ -23,12 +23,13 @@ from ..data.cohort import Cohort
 from ..data.description import IMAGE_RECORDS, record_images
 from ..explain.assessment import Assessment
 from ..explain.evaluation import measure_network
+from ..report.base import Report, provenance, provenance_section
 from ..report.classifier import rules_section
 from ..report.classifier_methods import classifier_methods
 from ..report.commands import record_call, recorded_call
 from ..report.evaluation import classifier_outline, classifier_summary, example_cards
 from ..report.groups import Subgroups, analyse_subgroups
-from ..report.page import Report, Section, provenance, provenance_section
+from ..report.page import Section
 from ..training.records import record_results
 from ..training.saving import seen_patients
 

@@ -31,11 +31,12 @@ from ..data.tables import array_cells, same_index
 from ..metrics.cohort_subgroups import make_fairness_options
 from ..metrics.subgroups import FairnessOptions
 from ..report.audit_methods import fairness_methods
+from ..report.base import Report, provenance, provenance_section
 from ..report.commands import name_objects, record_call, recorded_call
 from ..report.fairness import fairness_outline, score_notes
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.own_model import lean_summary
-from ..report.page import FORMAT_VERSION, Report, Section, provenance, provenance_section
+from ..report.page import FORMAT_VERSION, Section
 
 # %% ../../nbs/api/fairness.ipynb #48a1843c
 @dataclass(frozen=True, eq=False, repr=False)

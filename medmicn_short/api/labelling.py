@@ -30,10 +30,11 @@ from ..data.cohort import Cohort
 from ..data.extra_tables import mark_automatic
 from ..data.rows import add_columns
 from ..models.backbones import Backbone, describe_backbone
+from ..report.base import Report, provenance, provenance_section
 from ..report.classifier_methods import labelling_methods
 from ..report.commands import name_objects, record_call, recorded_call
 from ..report.labelling import labelling_answer_section, trust_sections
-from ..report.page import FORMAT_VERSION, Report, Section, provenance, provenance_section
+from ..report.page import FORMAT_VERSION, Section
 
 # %% ../../nbs/api/labelling.ipynb #00feb467
 @dataclass(frozen=True, eq=False, repr=False)

@@ -6,7 +6,7 @@
 __all__ = ['AnyReport', 'WRITING', 'QUICK_BYTES', 'DataConfig', 'check_paths', 'out_dir_option', 'Parameters', 'dataset_name',
            'cohort_for', 'is_small_file', 'check_cohort']
 
-# %% ../../nbs/api/parameters.ipynb #712b1a76
+# %% ../../nbs/api/parameters.ipynb #97bd7ccb
 import inspect
 import os
 import re
@@ -34,7 +34,7 @@ from ..data.rows import Roles, read_rows
 from ..data.tables import read_cells
 
 if TYPE_CHECKING:
-    from medmicn_short.report.page import Report
+    from medmicn_short.report.base import Report
 
 # %% ../../nbs/api/parameters.ipynb #12254014
 class DataConfig(Config):

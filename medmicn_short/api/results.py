@@ -34,13 +34,14 @@ from ..metrics.error_tests import Baseline
 from ..report.answers import Remedy, own_answers, sweep_answers
 from ..report.audit import SWEEP_KEYS, audit_summary, class_results, class_table
 from ..report.audit_methods import audit_methods, score_methods
+from ..report.base import Report
 from ..report.carriers import carrier_sections, carriers_answer, carriers_sentence, carriers_summary
 from ..report.commands import recorded_call
 from ..report.groups import Subgroups, analyse_subgroups, audited_groups
 from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary, remedy_answer
 from ..report.outline import changed_cards, joint_summary, model_outline, second_question, sweep_outline
 from ..report.own_model import own_summary
-from ..report.page import Plot, Report, Section
+from ..report.page import Plot, Section
 from ..report.rule_table import readable_rules
 
 # %% ../../nbs/api/results.ipynb #b48ac859

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scan', 'scan_shortcuts']
 
-# %% ../../nbs/api/scan.ipynb #135fdd99
+# %% ../../nbs/api/scan.ipynb #03e59b54
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -30,10 +30,11 @@ from ..core.settings import pick_device
 from ..data.cohort import Cohort
 from ..data.findings import FIRST_FLAGGED, add_findings
 from ..models.backbones import describe_backbone
+from ..report.base import Report, provenance
 from ..report.commands import name_objects, record_call
 from ..report.findings import finding_section
 from ..report.outline import reading_section
-from ..report.page import FORMAT_VERSION, Report, Section, provenance
+from ..report.page import FORMAT_VERSION, Section
 from ..report.scan import scan_sections, scan_verdict
 
 # %% ../../nbs/api/scan.ipynb #81db55d7

@@ -14,7 +14,8 @@ import pandas as pd
 from ..core.errors import counted, format_list
 from ..core.files import to_jsonable
 from .audit_methods import batch_methods
-from .page import FORMAT_VERSION, RESEARCH_USE, SYNTHETIC, Answers, Block, Report, Section, Tone
+from .base import Report
+from .page import FORMAT_VERSION, RESEARCH_USE, SYNTHETIC, Answers, Block, Section, Tone
 from .sureness import evidence_grade, p_text
 
 # %% ../../nbs/report/batch.ipynb #b097a44e

@@ -13,9 +13,10 @@ from typing import Any
 import pandas as pd
 
 from ..core.errors import format_list
+from .base import provenance_section
 from .commands import recorded_call
 from .methods import METHODS, count_words, join_words, methods_section
-from .page import RESEARCH_USE, Answers, Block, Plot, Section, Tone, provenance_section
+from .page import RESEARCH_USE, Answers, Block, Plot, Section, Tone
 from .sureness import how_sure, p_text
 
 # %% ../../nbs/report/every_column.ipynb #eac15ca9

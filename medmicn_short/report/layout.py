@@ -61,7 +61,7 @@ def table_html(table: pd.DataFrame) -> str:
     body = "\n".join(f"<tr>{''.join(map(_cell_html, names, row, longest))}</tr>" for row in rows)
     return f'<table class="{classes}"><thead><tr>{head}</tr></thead><tbody>\n{body}</tbody></table>'
 
-# %% ../../nbs/report/layout.ipynb #aa9ce87c
+# %% ../../nbs/report/layout.ipynb #6934b0fa
 _DESK = """body{font:16px/1.5 system-ui,sans-serif;max-width:74em;margin:.8em auto 3em;padding:0 1em;color:#222;
 background:#fff;overflow-wrap:break-word}
 h1{font-size:1.55em;line-height:1.2;margin:.5em 0}
@@ -88,7 +88,7 @@ def _cards(medium: str) -> str:
         "thead": "display:none",
         "tbody": "display:block",
         "tr": "display:flex;flex-wrap:wrap;gap:.2em .8em;padding:.5em 0;border-top:1px solid #bbb",
-        "td": "display:block;width:min(100%,var(--card));padding:0;border:0",
+        "td": "display:block;min-width:min(100%,var(--card));max-width:100%;padding:0;border:0",
         "td:first-child": "flex:100%;font-weight:600",
         "td::before": "content:attr(data-name);display:block;font-size:.85em;font-weight:400;color:#555",
     }

@@ -32,8 +32,9 @@ from medmicn_short.report.audit import (
     statistics_section,
 )
 from .audit_figures import figure_sections
+from .base import provenance_section
 from .own_model import DETAIL, own_detail, own_evidence, prepared_plot
-from .page import Plot, Section, provenance_section
+from .page import Plot, Section
 
 # %% ../../nbs/report/outline.ipynb #6676d579
 def describe_models(depth: str, trunk: str, head: str | None = None) -> str:

@@ -5,24 +5,18 @@
 # %% auto #0
 __all__ = ['BLUE', 'ORANGE', 'GREEN', 'RED', 'PINK', 'GREY', 'Tone', 'Block', 'FORMAT_VERSION', 'RESEARCH_USE', 'AUTOMATIC',
            'ACCESS', 'SYNTHETIC', 'CHECKED', 'Plot', 'draw_intervals', 'Command', 'Answers', 'flatten', 'Section',
-           'shareable_section', 'page_html', 'save_page', 'Report', 'check_notes', 'provenance', 'provenance_section']
+           'shareable_section', 'page_html', 'save_page', 'check_notes']
 
-# %% ../../nbs/report/page.ipynb #183bcced
+# %% ../../nbs/report/page.ipynb #58ed18e0
 import base64
 import html
-import json
-import platform
 import re
-import shutil
 import textwrap
-import time
 import warnings
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
 
@@ -30,7 +24,6 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 import seaborn as sns
-import torch
 from cycler import cycler
 from IPython.display import display
 from matplotlib.axes import Axes
@@ -39,16 +32,14 @@ from numpy.typing import ArrayLike
 
 from ..audit.glance import glance_notes
 from ..core.errors import Private, format_list
-from ..core.files import atomic_write, to_jsonable, write_csv, write_json, write_text
+from ..core.files import atomic_write, write_csv, write_text
 from ..core.progress import track
-from ..core.results import private_folder, staged_results
-from ..core.settings import describe_device
 from ..data.attribute import usual_kind
 from ..data.cohort import Cohort, class_titles
 from ..metrics.error_tests import MIN_PATIENTS
 from .layout import document, in_words, table_html
-from .reflow import PHONE_WIDTH, figure_file, fit_to_phone, lacks_glyphs, svg_address
-from .shareable import IDENTIFIERS, PLACES, Redactor, find_names, pseudonymise
+from .reflow import PHONE_WIDTH, figure_file, fit_to_phone, lacks_glyphs, make_room, svg_address
+from .shareable import Redactor
 
 # %% ../../nbs/report/page.ipynb #3e04b4d3
 BLUE, ORANGE, GREEN, RED, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
@@ -72,7 +63,7 @@ def _styled() -> Iterator[None]:
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # the browser draws those
         yield
 
-# %% ../../nbs/report/page.ipynb #509121e8
+# %% ../../nbs/report/page.ipynb #43591735
 @dataclass(frozen=True)
 class Plot:
     """A figure, and a sentence on how to read it. `draw` fills an empty figure when it is first needed."""
@@ -92,7 +83,8 @@ class Plot:
 
     @cached_property
     def figure(self) -> Figure:
-        return self._drawn()
+        with _styled():
+            return make_room(self._drawn())
 
     def render(self, kind: str) -> bytes:
         """The bytes of a file: `png`, `svg`, or `phone` for an SVG that fits one."""
@@ -292,112 +284,6 @@ def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
         for number, table in enumerate(tables, 1):
             write_csv(folder / "tables" / f"{name}_{number}.csv", table)
 
-# %% ../../nbs/report/page.ipynb #9c485f7e
-class Report(ABC):
-    """Sections for people, and a summary and tables for programs."""
-
-    provenance: dict[str, Any]
-
-    @property
-    @abstractmethod
-    def sections(self) -> list[Section]:
-        """The report, with its answer first."""
-
-    @property
-    @abstractmethod
-    def summary(self) -> dict[str, Any]:
-        """The findings, as plain JSON values."""
-
-    @property
-    @abstractmethod
-    def tables(self) -> dict[str, pd.DataFrame]:
-        """The contents of each CSV file, by its name."""
-
-    @property
-    def stored(self) -> dict[str, Any]:
-        """The contents of `summary.json`."""
-        return self.summary
-
-    def save_extras(self, folder: Path) -> None:  # noqa: B027
-        """Write further files of this run, such as a model, into `folder`. They are swapped in with the rest."""
-
-    def show(self) -> None:
-        """Display the whole report."""
-        display(*_pages(self))
-
-    def to_html(self, shareable: bool = False) -> str:
-        """The report as one page. `shareable` is as in `save`."""
-        pages = _pages(self, shareable)
-        return page_html(pages[0].title, pages)
-
-    def save(self, folder: str | Path, shareable: bool = False) -> None:
-        """Write `report.html`, `summary.json`, the tables as CSV and the figures as SVG.
-
-        Parameters
-        ----------
-        folder : str or Path
-            Where to write. An earlier run there is replaced, and other files are kept.
-        shareable : bool, default False
-            Leave out patients' images and the names of patients, files and folders. Tables that need those names
-            are also saved whole, in `<folder>.private`.
-        """
-        _save(self, Path(folder), shareable or bool(_parameters(self).get("shareable")))
-
-    def __repr__(self) -> str:
-        return str(_pages(self)[0])
-
-    def _repr_html_(self) -> str:
-        return _pages(self)[0].to_html()
-
-# %% ../../nbs/report/page.ipynb #8217d61c
-def _parameters(report: Report) -> dict[str, Any]:
-    return getattr(report, "provenance", {}).get("parameters", {})
-
-
-def _redactor(report: Report) -> Redactor:
-    """Blanks the names of the user's files and folders, but not those of the classes."""
-    blocks = [block for section in report.sections for block in flatten(section.blocks)]
-    blocks = [block.text if isinstance(block, Command) else block for block in blocks]
-    labels = {label for table in report.tables.values() for label in table.get("label", ())}
-    return Redactor({*find_names([report.stored, blocks])} - labels)
-
-
-def _pages(report: Report, shareable: bool = False) -> list[Section]:
-    if not (shareable or _parameters(report).get("shareable")):
-        return report.sections
-    redactor = _redactor(report)
-    return [shareable_section(section, redactor) for section in report.sections]
-
-# %% ../../nbs/report/page.ipynb #4b325af0
-def _save_names(report: Report, staged: Path, folder: Path, inputs: Sequence[str]) -> None:
-    """Save the tables that name images or patients, and any record beside them, in the private folder."""
-    if named := {name: table for name, table in report.tables.items() if {*IDENTIFIERS} & {*table}}:
-        with staged_results(private_folder(folder), inputs=inputs) as private:
-            for name, table in named.items():
-                write_csv(private / f"{name}.csv", table)
-                if (record := staged / f"{name}.json").exists():
-                    shutil.copy(record, private)
-            write_json(private / "summary.json", report.stored)
-
-
-def _save(report: Report, folder: Path, shareable: bool) -> None:
-    tables, summary, pages = report.tables, report.stored, _pages(report, shareable)
-    inputs = [str(value) for key, value in _parameters(report).items() if key in PLACES - {"out_dir"} and value]
-    with staged_results(folder, shareable, inputs) as staged:
-        report.save_extras(staged)
-        save_page(staged, pages[0].title, pages)
-        if shareable:
-            _save_names(report, staged, folder, inputs)
-            redact = _redactor(report)
-            tables, summary = {name: redact.table(t) for name, t in pseudonymise(tables).items()}, redact.json(summary)
-            for path in staged.rglob("*.json"):
-                content = json.loads(path.read_bytes())  # of a model, only the origin can change: the rest predicts
-                origin = {key: content[key] for key in content.keys() - {"design", "backbone"}}
-                write_json(path, content | redact.json(origin))
-        for name, table in tables.items():
-            write_csv(staged / f"{name}.csv", table)
-        write_json(staged / "summary.json", summary)
-
 # %% ../../nbs/report/page.ipynb #5e758d6e
 FORMAT_VERSION = 1
 RESEARCH_USE = "This is a research tool, not a medical device. Do not base a decision about a patient on it."
@@ -431,29 +317,3 @@ def check_notes(cohort: Cohort) -> list[str]:
     ]
     few = [f"Too few patients to judge: {format_list(small)}."] * bool(small)
     return [CHECKED, *cohort.notes, *glance_notes(cohort), *few]
-
-# %% ../../nbs/report/page.ipynb #6b05fe77
-def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.device, started: float) -> dict[str, Any]:
-    """The record of a run that began at `time.perf_counter() == started`."""
-    packages = ["medmicn_short", "torch", "timm", "numpy", "pandas"]
-    return {
-        "parameters": to_jsonable(parameters),
-        "versions": {"python": platform.python_version()} | {name: version(name) for name in packages},
-        "data_hash": data_hash,
-        "device": describe_device(device),
-        "seconds": round(time.perf_counter() - started, 1),
-    }
-
-
-def provenance_section(record: Mapping[str, Any]) -> Section:
-    """That record as a table."""
-
-    def line(value: Any) -> str:
-        pairs = value.items() if isinstance(value, Mapping) else None
-        return ", ".join(f"{key} = {item}" for key, item in pairs if item is not None) if pairs else str(value)
-
-    places = {key: value for key, value in record.get("parameters", {}).items() if key in PLACES and value}
-    public = {**record, "parameters": {k: v for k, v in record.get("parameters", {}).items() if k not in PLACES}}
-    rows = [(key.replace("_", " "), line(value)) for key, value in public.items() if key != "call"]
-    rows += [("files and addresses", Private(line(places)))] * bool(places)
-    return Section("Provenance", [pd.DataFrame(rows, columns=["", "Value"], dtype=object)], folded=True)

@@ -22,6 +22,7 @@ from ..audit.scan import IN_THE_IMAGE
 from ..audit.whole_scan import WholeScan
 from ..core.errors import format_list
 from ..metrics.error_tests import ALPHA, POWER
+from .base import provenance_section
 from .commands import Call, recorded_call
 from .every_column import set_aside_list
 from medmicn_short.report.findings import (
@@ -46,7 +47,6 @@ from medmicn_short.report.page import (
     Section,
     Tone,
     draw_intervals,
-    provenance_section,
 )
 from .sureness import how_sure
 
