@@ -118,7 +118,10 @@ def test_the_pages_command_audits_the_finding_and_says_who_proposed_it(planted, 
     (folder, scan), audits = scanned, []
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(cli, "run_report", lambda name, _, given: audits.append(JOBS[name].from_notebook(given).run()))
-    assert cli.main([*shlex.split(next_command(scan))[1:], *shlex.split("-p n_scales 3 -p n_seeds 1 -p cross_fit no")]) == 0
+    assert (
+        cli.main([*shlex.split(next_command(scan))[1:], *shlex.split("-p n_scales 3 -p n_seeds 1 -p cross_fit no")])
+        == 0
+    )
     name, (audit,) = scan.findings.name[0], audits
     assert audit.summary["attribute"]["name"] == name and name in set(audit.tables["groups"].attribute)
     assert "on these same patients" in str(audit.sections[0])

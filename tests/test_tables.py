@@ -165,8 +165,12 @@ def test_a_report_reads_a_table_that_was_not_edited(images, tmp_path):
 
 def test_the_command_line_passes_the_columns_on(monkeypatch, tmp_path):
     seen = {}
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "labels.csv").write_text("image,label,who,age\na.png,1,A,40\n")
     monkeypatch.setattr("medmicn_short.api.cli.run_report", lambda *arguments: seen.update(arguments[2]))
-    assert main(["run", "short_sweep", "out.ipynb", "--patient", "who", "-p", "where", "age > 18"]) == 0
+    monkeypatch.setattr("medmicn_short.api.cli._answer", lambda folder: "")
+    options = ["-p", "table", "labels.csv", "--patient", "who", "-p", "where", "age > 18"]
+    assert main(["run", "short_sweep", "out.ipynb", *options]) == 0
     assert (seen["patient"], seen["where"]) == ("who", "age > 18")
 
 

@@ -103,7 +103,9 @@ class Scan(Report):
     def cohort_with(self, *names: str) -> Cohort:
         """The cohort with these findings as attributes, for an audit. By default, the first ten flagged."""
         chosen = [validate_choice("finding", name, self.findings.name) for name in names]
-        return add_findings(self.cohort, self.values[chosen or self.findings.name[self.findings.flagged][:FIRST_FLAGGED]])
+        return add_findings(
+            self.cohort, self.values[chosen or self.findings.name[self.findings.flagged][:FIRST_FLAGGED]]
+        )
 
     def gallery(self, name: str) -> Section:
         """The words and the images of any finding. It displays in a notebook."""

@@ -69,8 +69,9 @@ class Config(BaseModel):
         }
         return self.model_copy(update=chosen)
 
-# %% ../../nbs/core/options.ipynb #deb329fc
-_P, _R = ParamSpec("_P"), TypeVar("_R")
+# %% ../../nbs/core/options.ipynb #ad30c17a
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
 
 
 def _describe(name: str, declared: FieldInfo) -> str:
