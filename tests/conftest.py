@@ -25,7 +25,7 @@ import papermill
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from medmicn_short.audit import measures, sweep
+from medmicn_short.audit import measures, patterns, sweep
 from medmicn_short.core import progress
 from medmicn_short.data.download import DOWNLOADS, Remote
 from medmicn_short.report.page import Plot
@@ -84,6 +84,12 @@ def brief_sweeps(monkeypatch):
     config = sweep.SweepConfig(steps=15)
     monkeypatch.setattr(sweep, "SweepConfig", lambda: config)
     monkeypatch.setattr(batched, "CONCEPT_SWEEP_CONFIG", replace(batched.CONCEPT_SWEEP_CONFIG, steps=30))
+
+
+@pytest.fixture
+def few_patterns(monkeypatch):
+    """A scan keeps only its most clumped patterns, since each costs a test."""
+    monkeypatch.setattr(patterns, "QUOTAS", dict.fromkeys(patterns.QUOTAS, 3))
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def execute(input_path, output_path, parameters, **_):
 
 
 @pytest.fixture(autouse=True)
-def shrunk(monkeypatch):
+def shrunk(monkeypatch, few_patterns):
     optimise = batched.optimise
     for module in (batched,):
         monkeypatch.setattr(module, "optimise", lambda *a: optimise(*a[:5], replace(a[5], steps=10), *a[6:]))

@@ -143,7 +143,7 @@ def reads(sign, tag):
     return lambda images: sign * (images[:, 0, 28:36, 28:36].mean((1, 2)) - 0.58) + tag * images[:, 0, 7, 7]
 
 
-@pytest.mark.usefixtures("blank_figures")
+@pytest.mark.usefixtures("blank_figures", "brief_sweeps", "few_patterns")
 def test_a_model_that_reads_a_tag_is_caught_where_the_tag_is_not_linked(planted):
     cohort, how = unlinked_cohort(planted), {"image_size": 64, "mean": 0, "std": 1}
     scan = ms.scan_shortcuts(cohort, model := reads(20, 3), **how)
@@ -155,6 +155,7 @@ def test_a_model_that_reads_a_tag_is_caught_where_the_tag_is_not_linked(planted)
     assert (audit.summary["verdict"], audit.summary["attribute"]["name"]) == ("shortcut", found["name"])
 
 
+@pytest.mark.usefixtures("few_patterns")
 def test_a_model_at_chance_stops_the_scan_and_training_patients_are_refused(planted):
     cohort = unlinked_cohort(planted)
     scan = ms.scan_shortcuts(

@@ -89,7 +89,7 @@ class ColumnAudits(Audit):
         each = {name: alone(name) for name in self.index.attribute}
         return every_column_sections(self.index, each, self.set_aside, self.provenance)
 
-# %% ../../nbs/api/every_column.ipynb #24869bd2
+# %% ../../nbs/api/every_column.ipynb #5fd3ed6c
 def _index(cohort: Cohort, audits: Mapping[str, Audit]) -> pd.DataFrame:
     about = {"dataset": cohort.name, "task": cohort.task, "synthetic": cohort.synthetic}
     index = adjust_verdicts([audit.summary | about | {"attribute": name} for name, audit in audits.items()])
@@ -117,8 +117,8 @@ def audit_every_column(cohort: Cohort, config: AuditConfig, audit: Callable[[Coh
     if not audits:
         raise InputError(f"None of {format_list(failed)} could be audited. {next(iter(failed.values()))}")
     best = audits[(index := _index(cohort, audits)).attribute[0]]
-    record = best.provenance | {"seconds": round(time.perf_counter() - started, 1)}
+    record: dict[str, Any] = best.provenance | {"seconds": round(time.perf_counter() - started, 1)}
     record["parameters"] = record["parameters"] | {"attribute": "all"}
     set_aside |= {name: f"its audit was refused. {error.removesuffix('.')}" for name, error in failed.items()}
-    own = {one.name: getattr(best, one.name) for one in fields(Audit)} | {"provenance": record}
+    own: dict[str, Any] = {one.name: getattr(best, one.name) for one in fields(Audit)} | {"provenance": record}
     return ColumnAudits(**own, index=index, audits=audits, set_aside=set_aside)

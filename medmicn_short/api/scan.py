@@ -73,7 +73,7 @@ def _scan_summary(scan: WholeScan) -> dict[str, Any]:
     }
     return to_jsonable(summary)
 
-# %% ../../nbs/api/scan.ipynb #db5b7e5c
+# %% ../../nbs/api/scan.ipynb #4ecac65d
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Report):
     """What `scan_shortcuts` found.
@@ -118,7 +118,7 @@ class Scan(Report):
         return _scan_summary(self.whole) | {"provenance": self.provenance}
 
     @cached_property
-    def tables(self) -> dict[str, pd.DataFrame]:  # type: ignore[override]
+    def tables(self) -> dict[str, pd.DataFrame]:
         return _scan_tables(self.whole)
 
     @cached_property
