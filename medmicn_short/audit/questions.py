@@ -118,7 +118,7 @@ def link_test(suspect: Suspect, labels: Labels, rows: np.ndarray, pair: tuple[in
             answers.append(Answer(min(1, p_value * (1 if pair else len(pairs))), code, index, found.directions.item()))
     return min(answers, key=lambda one: one.p_value, default=None)
 
-# %% ../../nbs/audit/questions.ipynb #76265b51
+# %% ../../nbs/audit/questions.ipynb #b166ebf7
 def read_contrasts(
     suspects: Sequence[Suspect], features: np.ndarray, labels: Labels, rows: np.ndarray, seed: int
 ) -> list[np.ndarray]:
@@ -135,6 +135,8 @@ def measure_visibility(suspect: Suspect, reading: np.ndarray, labels: Labels, ro
     rows = rows & suspect.known
     data = labels.held_out(labels.tested[0], rows) if rows.any() else None
     if data is None or data.y_true.all() or not data.y_true.any():
+        return Estimate()
+    if labels.within_classes(suspect.columns, rows).std(0).max() < 1e-3:  # it follows the label exactly
         return Estimate()
     return probe_correlation(reading[rows], suspect.columns[rows], data)
 

@@ -141,10 +141,8 @@ def rank_findings(columns: np.ndarray, targets: np.ndarray, weights: np.ndarray,
         left -= np.outer(left[best], left[best]) / max(left[best, best], 0.1)
     return order
 
-# %% ../../nbs/audit/scan.ipynb #9ec960f3
+# %% ../../nbs/audit/scan.ipynb #4b90cf31
 def _own_model(scores: np.ndarray, cohort: Cohort, labels: Labels) -> tuple[ScoredRows, list[str]]:
-    if scores.shape != (len(cohort), labels.classes):
-        raise InputError(f"The scores need a row for each image and a column for each class, not shape {scores.shape}.")
     rows = (cohort.table.split == "test").to_numpy() & np.isfinite(scores).all(1)
     note = f"Your model was tested on {rows.sum():,} test images. Links to the label were tested on all {len(rows):,}."
     return ScoredRows(np.where(rows[:, None], scores, np.nan), rows, labels), [note] * (not rows.all())
@@ -162,7 +160,7 @@ def _baseline(components: np.ndarray, train: np.ndarray, labels: Labels, seed: i
         notes.append("The baseline is no better than chance, so we did not ask what it uses.")
     return ScoredRows(scores, rows, labels), notes
 
-# %% ../../nbs/audit/scan.ipynb #3ae0a0d2
+# %% ../../nbs/audit/scan.ipynb #25760af4
 FINDING_COLUMNS = ["name", "source", "label_auc", "q_value", "flagged", "linked", "visible", "used"]
 FINDING_COLUMNS += ["class", "direction", "group", "p_linked", "visibility", "clumping", "place"]
 FINDING_COLUMNS += ["shift", "used_class", "used_direction", "used_group", "p_used", "merged"]
@@ -182,7 +180,7 @@ class ScanResult:
         - `linked`, `visible`, `used`: the three answers, each NA where it could not be had.
         - `label_auc`, `p_linked`: how well it alone tells `class` from the rest. In that class, a number's `direction`
           is higher, lower, extreme or middling, and a category is more often or less often `group`.
-        - `visibility`: its correlation with a probe's reading. NaN for what was measured in the image.
+        - `visibility`: its correlation with a probe's reading. NaN if `visible` is NA or self-evident.
         - `shift`, `p_used`: how far it moves the score of `used_class`, in SD for one SD or for `used_group`.
         - `clumping`: from 0 for a bell curve to 1 for a switch. `place`: where a pattern is, in words.
     values : DataFrame of n rows
@@ -205,7 +203,7 @@ class ScanResult:
     confirming: np.ndarray
     notes: tuple[str, ...]
 
-# %% ../../nbs/audit/scan.ipynb #e31d4230
+# %% ../../nbs/audit/scan.ipynb #7a69df18
 IN_THE_IMAGE = ("image", "pattern")
 
 
@@ -219,11 +217,9 @@ def _visibility(
         inputs = np.hstack([features[:, : 1 + rows.sum() // 8], *(one.columns[:, :1] for one in measured)])
         for one, reading in zip(others, read_contrasts(others, inputs, labels, rows, seed), strict=True):
             seen = measure_visibility(one, reading, labels, rows)
-            found[one.name] = {
-                "visible": None if np.isnan(seen.low) else seen.low > 0.05,
-                "visibility": max(seen.value, 0),
-            }
-    return pd.DataFrame(found.values(), list(found), ["visible", "visibility"]).astype({"visible": "boolean"})
+            if seen.low > 0.05 or seen.high < 0.3:
+                found[one.name] = {"visible": seen.low > 0.05, "visibility": max(seen.value, 0)}
+    return pd.DataFrame(list(found.values()), list(found), ["visible", "visibility"]).astype({"visible": "boolean"})
 
 
 def _link_and_use(
@@ -257,7 +253,7 @@ def _ranked(
         targets.append(model.residuals)
         used = findings.used_class.where(findings.used.fillna(False)).to_numpy()[:, None] == names
         weights.append(used / 2 / model.rows.mean() ** 0.5)  # the untested rows dilute a correlation
-    clumps, seen = findings[["clumping", "visibility"]].to_numpy(float, na_value=0).T
+    clumps, seen = findings[["clumping", "visibility"]].to_numpy(float, na_value=1).T
     sources = [findings.source == "pattern", findings.source == "image"]
     likely = np.select(sources, [clumps.clip(0.1), (1 + clumps) / 2], (1 + 3 * seen) / 4)
     order = rank_findings(
@@ -296,7 +292,7 @@ def _suspects(
         )
     return values, named, [one for one in suspects if one.contrasts], [note] * bool(thin)
 
-# %% ../../nbs/audit/scan.ipynb #def95434
+# %% ../../nbs/audit/scan.ipynb #73222473
 def run_scan(
     cohort: Cohort,
     candidates: Candidates,
@@ -319,6 +315,8 @@ def run_scan(
         Draws the proposing patients and the folds.
     """
     (labels, notes), rng, own = _labels(cohort), np.random.default_rng(seed), scores is not None
+    if scores is not None and scores.shape != (len(cohort), labels.classes):
+        raise InputError(f"The scores need a row for each image and a column for each class, not shape {scores.shape}.")
     proposing, searched = choose_proposers(labels.patient, rng)
     found = find_patterns(candidates.features, candidates.grid, searched, seed)
     values, patterns, everything, thin = _suspects(candidates, found, labels.patient)
