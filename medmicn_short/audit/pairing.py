@@ -158,17 +158,14 @@ def could_vouch(pairing: Pairing) -> bool:
     """Whether the runs were left unpaired only because nothing showed their images to be the same."""
     return pairing.sentence == _UNKNOWN
 
-# %% ../../nbs/audit/pairing.ipynb #887e69a6
+# %% ../../nbs/audit/pairing.ipynb #8fdaaef1
 DIFFERENCES = ["measure", "patients", "a", "b", "difference", "low", "high"]
 
 
 def _shared_attributes(a: Run, b: Run, first: Outputs, second: Outputs) -> pd.DataFrame:
     """The audited attributes of the paired images, or else all. One on which the runs disagree is left out."""
-    audited, columns, torn = (
-        {run.summary["attribute"]["name"] for run in (a, b) if "attribute" in run.summary},
-        {},
-        set(),
-    )
+    audited = {run.summary["attribute"]["name"] for run in (a, b) if "attribute" in run.summary}
+    columns, torn = dict[str, pd.Series](), set[str]()
     for run, outputs in [(a, first), (b, second)]:
         recorded = pd.DataFrame() if run.images is None else run.images.loc[outputs.rows.index].reset_index(drop=True)
         for name, values in recorded.drop(columns=["image", IMAGE_HASH], errors="ignore").items():

@@ -224,7 +224,7 @@ def _headline(pairing: Pairing, differences: pd.DataFrame) -> str:
         return f"{'B' if row.low > 0 else 'A'} has the higher {measure} on the patients that both were tested on"
     return f"No clear difference in {measure} between A and B"
 
-# %% ../../nbs/report/runs.ipynb #3a01c8a6
+# %% ../../nbs/report/runs.ipynb #6df169cc
 def _cautions(runs: Mapping[str, Run]) -> list[str]:
     cautions = []
     for name, run in runs.items():
@@ -251,7 +251,7 @@ def _answer_section(a: Run, b: Run, pairing: Pairing, differences: pd.DataFrame)
         *_cautions({"A": a, "B": b}),
         *[differences_plot(rates)] * (len(rates) > 0 and not _is_identical(pairing)),
     ]
-    questions = {
+    questions: dict[str, list[Block]] = {
         "Which did better?": better,
         "Do the verdicts agree?": _verdict_answer(a, b),
         "What was changed?": [setup],
