@@ -54,7 +54,7 @@ class _Panels:
             markup = heading + self._notes + self._facts.value + self._outcome.value + self.explanation._repr_html_()
             self._output.keep(markup, f"{search}\n{self.explanation}", self.explanation.plot.png)
 
-# %% ../../nbs/api/explorer.ipynb #a054e4f6
+# %% ../../nbs/api/explorer.ipynb #b47fc912
 class Explorer(_Panels):
     """Filters, thumbnails and tick boxes around a model. `explore` returns one, and it shows itself.
 
@@ -86,7 +86,9 @@ class Explorer(_Panels):
     @property
     def table(self) -> pd.DataFrame:
         """A row per image that matches, in order: image, path, predicted, confidence, and what else is known."""
-        return self._images.table.join(self._images.attributes, rsuffix="_attribute").iloc[self._grid.rows]
+        table, attributes = self._images.table, self._images.attributes
+        attributes = attributes.rename(columns={name: f"{name}_attribute" for name in table})
+        return table.join(attributes).iloc[self._grid.rows]
 
     def _pick(self, row: int) -> None:
         self.image.index = row

@@ -40,7 +40,7 @@ def format_value(value: object) -> str:
     """An attribute's value in words."""
     return "not recorded" if pd.isna(value) else f"{value:.12g}" if isinstance(value, float) else str(value)
 
-# %% ../../nbs/explain/search.ipynb #aee5ee31
+# %% ../../nbs/explain/search.ipynb #48ada92d
 def mistaken(scores: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
     """Booleans (n_images, n_concepts): where a score and its label are on opposite sides of 0.5."""
     return ((scores > 0.5) & (labels < 0.5)) | ((scores <= 0.5) & (labels > 0.5))
@@ -48,7 +48,7 @@ def mistaken(scores: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
 
 def concept_filter(scores: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
     """Booleans (n_images, n_choices): where the model sees each concept, does not, and is mistaken about it."""
-    choices, wrong = {}, mistaken(scores, labels)
+    choices, wrong = dict[str, pd.Series](), mistaken(scores, labels)
     for name in scores:
         choices |= {f"{name}: seen": scores[name] > 0.5, f"{name}: not seen": scores[name] <= 0.5}
         choices |= {f"{name}: mistaken": wrong[name]} if labels[name].notna().any() else {}
