@@ -2698,6 +2698,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'medmicn_short/models/stacked.py')},
             'medmicn_short.report.answers': { 'medmicn_short.report.answers.Remedy': ( 'report/answers.html#remedy',
                                                                                        'medmicn_short/report/answers.py'),
+                                              'medmicn_short.report.answers._is_misread': ( 'report/answers.html#_is_misread',
+                                                                                            'medmicn_short/report/answers.py'),
                                               'medmicn_short.report.answers._no_verdict': ( 'report/answers.html#_no_verdict',
                                                                                             'medmicn_short/report/answers.py'),
                                               'medmicn_short.report.answers._own_finding': ( 'report/answers.html#_own_finding',

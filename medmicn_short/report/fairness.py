@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fairness_headline', 'score_notes', 'fairness_answers', 'fairness_outline']
 
-# %% ../../nbs/report/fairness.ipynb #9b1cfc30
+# %% ../../nbs/report/fairness.ipynb #18f533d1
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..core.errors import format_list
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort, class_titles
 from ..metrics.harm import Harm, find_harm
-from .answers import FOUND, HARMED, NEXT, SURE, Findings, rank_attributes
+from .answers import FOUND, HARMED, MISREAD, NEXT, SURE, Findings, rank_attributes
 from .commands import Call
 from .groups import Subgroups
 from .harm import harm_answer, harm_plot
@@ -100,7 +100,7 @@ def _next_step(subgroups: Subgroups, check: ModelCheck) -> Step:
     step = look_further(unfair, [], True, Call("fairness_report", vars(asked)))
     return step._replace(advice="To find the cause, audit the model itself. " * unfair + step.advice)
 
-# %% ../../nbs/report/fairness.ipynb #02bd0a80
+# %% ../../nbs/report/fairness.ipynb #d4cf21c4
 def fairness_answers(
     cohort: Cohort, subgroups: Subgroups, threshold: float, checks: Mapping[str, ModelCheck], call: Call | None
 ) -> Section:
@@ -114,7 +114,9 @@ def fairness_answers(
     questions: dict[str, Sequence[Block]] = {
         FOUND: [*cautions, _finding(subgroups, checks, basis)],
         SURE: [_sureness(findings)],
-        HARMED: [*harm_answer(harm, disease), *second, harm_plot(harm, disease)],
+        HARMED: [MISREAD]
+        if _BACKWARDS in cautions
+        else [*harm_answer(harm, disease), *second, harm_plot(harm, disease)],
         NEXT: _next_step(subgroups, checks[lead]).blocks(call),
     }
     answers = Answers(questions, "alarm" if unfair else "unsure" if unfair is None else "clear")

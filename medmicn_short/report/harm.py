@@ -18,12 +18,12 @@ from ..metrics.error_tests import MIN_PATIENTS
 from ..metrics.harm import ErrorCount, Gap, Harm, count_errors
 from .page import BLUE, GREY, RED, Plot
 
-# %% ../../nbs/report/harm.ipynb #898cbf07
+# %% ../../nbs/report/harm.ipynb #10ebbc27
 def choose_base(*rates: float) -> int:
     """How many patients to speak of: 100, 1,000, 10,000 or 100,000."""
     for base in (100, 1000, 10_000, 100_000):
         counts = {round(base * rate) for rate in rates}
-        if len(counts) == len(set(rates)) and (max(counts) >= 2 or not max(rates)):
+        if len(counts) == len(set(rates)) and (max(counts) >= 5 or not max(rates)):
             break
     return base
 
@@ -62,7 +62,7 @@ def _members(harm: Harm, gap: Gap, groups: Sequence[int]) -> str:
         return f"of any other {attribute.name}"
     return f"{'aged' if attribute.in_years else f'whose {attribute.name} is'} {' or '.join(names)}"
 
-# %% ../../nbs/report/harm.ipynb #3bde4eb1
+# %% ../../nbs/report/harm.ipynb #0cf3926d
 def _sides(harm: Harm, gap: Gap, wrong: np.ndarray) -> tuple[ErrorCount, ErrorCount]:
     return gap.count(wrong, harm.test.patient, gap.worse), gap.count(wrong, harm.test.patient, gap.better)
 
@@ -77,7 +77,7 @@ def gap_sentence(harm: Harm, gap: Gap, disease: str) -> str:
     text = f"{error_sentence(worse, f'{who} {members}', fate, base)}, against {against}."
     if max(abs(one.rate.value - one.patient_rate) for one in (worse, better)) > 0.05:
         once = f"{base * worse.patient_rate:,.0f} against {base * better.patient_rate:,.0f}"
-        text += f" Some have many images. With each patient counted once, it is {once}."
+        text += f" Some patients have many images. With each counted once, it is {once}."
     return text + f" Also worse off: {format_list((gap.bands.groups[one] for one in gap.also), 4)}." * bool(gap.also)
 
 # %% ../../nbs/report/harm.ipynb #fd100786
@@ -115,15 +115,18 @@ def harm_answer(harm: Harm, disease: str) -> list[str]:
     hidden = f" A gap could easily be missed where {name} is {small}: there are too few patients." * bool(small)
     return [f"No group was shown to be worse off by {name}. {_overall(harm, disease)}{hidden}"]
 
-# %% ../../nbs/report/harm.ipynb #78be6e5f
+# %% ../../nbs/report/harm.ipynb #b5f6a78d
 def after_sentence(harm: Harm, wrong: np.ndarray, disease: str) -> str:
     """The errors of the groups in `harm_answer` under another model, which is `wrong` (n,) on these images."""
-    told = []
+    told, lost = [], False
     for gap in harm.shown[:2]:
-        base = choose_base(*(one.rate.value for one in _sides(harm, gap, harm.wrong)))
-        worse, better = (f"{base * one.rate.value:,.0f}" for one in _sides(harm, gap, wrong))
-        told.append(f"{worse} against {better} in {base:,} are {_kind(harm, gap, disease)[1]}")
-    return f"In the groups above, {', and '.join(told)}." if told else ""
+        before, after = _sides(harm, gap, harm.wrong), _sides(harm, gap, wrong)
+        base = choose_base(*(one.rate.value for one in before))
+        worse, better = (f"{base * one.rate.value:,.0f}" for one in after)
+        told.append(f"{worse} against {better} in {base:,} are now {_kind(harm, gap, disease)[1]}")
+        lost |= after[1].rate.value > before[1].rate.high
+    cost = " A group that was better off now gets more errors." * lost
+    return f"In the groups above, {', and '.join(told)}.{cost}" if told else ""
 
 # %% ../../nbs/report/harm.ipynb #6cffe140
 _MOST_BARS = 6
@@ -164,7 +167,7 @@ def _draw_gap(ax: Axes, harm: Harm, gap: Gap, disease: str, after: np.ndarray | 
     ax.set_ylabel(textwrap.fill(attribute.name + " (years)" * attribute.in_years, 16, max_lines=2), fontsize=9.5)
     ax.set_xlim(left=0)
 
-# %% ../../nbs/report/harm.ipynb #21c66415
+# %% ../../nbs/report/harm.ipynb #a10a9ba7
 def harm_plot(harm: Harm, disease: str, after: np.ndarray | None = None) -> Plot:
     """Each group's errors. `after` (n,) says which images a mitigated model gets wrong."""
     gaps, name = harm.gaps[:2], harm.test.attribute.name
@@ -174,7 +177,8 @@ def harm_plot(harm: Harm, disease: str, after: np.ndarray | None = None) -> Plot
             _draw_gap(ax, harm, gap, disease, after)
 
     caption = f"Errors by {name}, with 95% intervals. A fair model's bars are level."
-    caption += " Orange groups were shown to be worse off." * bool(harm.shown)
+    marked = "groups were shown to be worse off" if harm.test.attribute.groups else "is the bad end of the trend found"
+    caption += f" Orange {marked}." * bool(harm.shown)
     caption += " Grey ones are too small to judge." * bool(_too_small(harm))
     caption += " Diamonds are after the remedy." * (after is not None)
     caption += " Patients count once for each image." * (harm.test.patients < len(harm.wrong))

@@ -70,7 +70,7 @@ def _find_patients(reason: str, targets: Targets, call: Call | None) -> Step:
         return Step("Resampling left out patients. Use them all:", {"resample": None, "gap": None})
     return more_patients(reason, targets.attribute.name)
 
-# %% ../../nbs/report/next_steps.ipynb #27f8b5e4
+# %% ../../nbs/report/next_steps.ipynb #5e8809c9
 _NEEDS_FROZEN = dict.fromkeys(["model", "head", "mitigate", "fairness_limit", "protect"])
 
 
@@ -95,7 +95,7 @@ def _move_encoding(evidence: SweepAnalysis, call: Call | None) -> Step:
     measures, name = evidence.measures, evidence.targets.attribute.name
     if measures.upper - measures.lower < MIN_MOVE * measures.upper:
         return _go_deeper(f"Even a model trained on nothing else could hardly read {name} from these features.", call)
-    return _go_deeper(f"These models knew as much about {name}, however they were pushed.", call)
+    return _go_deeper(f"However hard they were pushed, these models all knew the same about {name}.", call)
 
 # %% ../../nbs/report/next_steps.ipynb #dfa413f8
 def _keep_more(evidence: SweepAnalysis, call: Call | None) -> Step:
