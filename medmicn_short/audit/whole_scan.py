@@ -90,7 +90,7 @@ def _spread(values: np.ndarray, rows: np.ndarray, fill: float) -> np.ndarray:
     whole[rows] = values
     return whole
 
-# %% ../../nbs/audit/whole_scan.ipynb #70f150c0
+# %% ../../nbs/audit/whole_scan.ipynb #42f93345
 def _run_own(cohort: Cohort, own: ModelAdapter, device: torch.device) -> tuple[Cohort, ModelRun, list[str]]:
     held, cautions = hold_out(cohort, own)
     if not (test := held.table.split == "test").any():
@@ -116,6 +116,7 @@ def scan_cohort(
     candidates = gather_candidates(cohort, Backbone(spec).to(device))
     begin("Finding and testing patterns")
     result = run_scan(cohort, candidates, scores, features, seed)
+    candidates = replace(candidates, features=np.empty(0), grid=np.empty(0))  # they are most of a scan's memory
     begin("Trying to cheat")
     cheating = cheating_baselines(cohort, candidates, result.scores, seed)
     stopped = None if scores is None else why_unfit(Estimate(*cheating.loc[0, ["auc", "low", "high"]]))

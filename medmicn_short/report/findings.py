@@ -19,7 +19,7 @@ from .gallery import gallery_plot
 from .page import Block, Section
 from .sureness import evidence_grade, p_text
 
-# %% ../../nbs/report/findings.ipynb #4229cdfb
+# %% ../../nbs/report/findings.ipynb #7506ba6d
 def is_yes(answer: Any) -> bool:
     """Whether an answer that may be missing is yes."""
     return bool(pd.notna(answer) and answer)
@@ -55,7 +55,7 @@ def use_words(finding: pd.Series, titles: Mapping[str, str], model: str) -> str:
     if pd.isna(finding.used_group):
         where = f"where it is {finding.used_direction}".replace("higher", "high").replace("lower", "low")
     else:
-        where = f"where it is {'not ' * (finding['shift'] < 0)}{finding.used_group}"
+        where = f"where it is {'not ' if finding['shift'] < 0 else ''}{finding.used_group}"
     return f"{model} scores {titles[finding.used_class]} higher {where}, whatever the diagnosis."
 
 
