@@ -28,8 +28,8 @@ def test_a_folder_of_dicoms_gives_a_shareable_page(tmp_path, monkeypatch):
         data.update({"PatientAge": f"{row.age:03.0f}Y", "PatientSex": row.sex, "PatientID": f"Secret{row.patient}"})
         data.PixelData = np.asarray(Image.open(row.image).resize((64, 64)), "int16").tobytes()
         (folder := tmp_path / "scans" / ["Normal", "$wet$ <b>"][int(row.label)]).mkdir(parents=True, exist_ok=True)
-        data.save_as(folder / f"chart{row.Index}.dcm")
-    data.save_as(folder.with_name("Normal" if row.label == "1" else "$wet$ <b>") / "chart_again.dcm")
+        data.save_as(folder / f"folio{row.Index}.dcm")
+    data.save_as(folder.with_name("Normal" if row.label == "1" else "$wet$ <b>") / "folio_again.dcm")
 
     options = "-p table scans -p from_header age,sex,patient -p attributes age,sex -p head blackbox -p depth head"
     small = "-p image_size 32 -p epochs 1 --html --shareable"
@@ -45,7 +45,7 @@ def test_a_folder_of_dicoms_gives_a_shareable_page(tmp_path, monkeypatch):
         assert words in page
     assert not any(
         word in text
-        for word in ["chart", "Secret"]
+        for word in ["folio", "Secret"]
         for text in map(words_of, [page, (tmp_path / "out.ipynb").read_text()])
     )
     assert "<script" not in page and "http" not in words_of(page) and not list(results.glob("figures/card*"))

@@ -17,9 +17,9 @@ from .errors import InputError, format_list
 from .files import unquote
 from .results import MANIFEST, checksum, named_copy, read_manifest
 
-# %% ../../nbs/core/runs.ipynb #c412a7ad
+# %% ../../nbs/core/runs.ipynb #20916950
 RESULTS_FORMAT = 1
-_KINDS = {"verdict": "audit", "alignment": "classifier", "attributes": "fairness report"}
+_KINDS = {"p_unfair": "audit", "alignment": "classifier", "attributes": "fairness report"}
 _OTHERS = {
     "audits": "is the index of a batch. Give the folder of one audit inside it.",
     "automatic": "holds concept labels, and no model's results. Train a model on them, and compare that run.",
