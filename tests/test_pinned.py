@@ -10,6 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pytest
+import torch
 
 import medmicn_short as ms
 
@@ -41,9 +42,16 @@ def labelling():
 JOBS = [audit, classifier, labelling]
 
 
+def signed_svd(*arguments, svd=torch.svd_lowrank):
+    """A principal component's sign is arbitrary, and depends on the CPU. Here its sum of cubes is made positive."""
+    left, singular, right = svd(*arguments)
+    signs = right.pow(3).sum(0).sign()
+    return left * signs, singular, right * signs
+
+
 def run(job):
     """In float32, which every CPU has. Rounding then differs by far less than the test allows."""
-    with patch("torch.cpu._is_avx512_bf16_supported", return_value=False):
+    with patch("torch.cpu._is_avx512_bf16_supported", return_value=False), patch("torch.svd_lowrank", signed_svd):
         return {name: np.ravel(values).astype(float).round(5).tolist() for name, values in job().items()}
 
 

@@ -1,7 +1,7 @@
 """Build the site into `_docs/`: `make docs`.
 
-nbdev-docs renders one folder of notebooks. So the manual and the notebooks are copied to a temporary nbdev project, laid
-out as in the repository, where their relative links still hold. No notebook is run: pages show the committed outputs.
+nbdev-docs renders one folder of notebooks. So the manual and the notebooks are copied to a temporary nbdev project,
+laid out as in the repository, where their relative links hold. No notebook is run: pages show the committed outputs.
 """
 
 import json
