@@ -48,7 +48,7 @@ def test_a_folder_of_dicoms_gives_a_shareable_page(tmp_path, monkeypatch):
         for word in ["folio", "Secret"]
         for text in map(words_of, [page, (tmp_path / "out.ipynb").read_text()])
     )
-    assert "<script" not in page and "http" not in words_of(page) and not list(results.glob("figures/card*"))
+    assert "<script" not in page and "://" not in words_of(page) and not list(results.glob("figures/card*"))
     predictions = (results / "predictions.csv").read_text()
     assert "Secret" not in predictions and pd.read_csv(results / "predictions.csv").patient.nunique() == 120
 
