@@ -150,7 +150,7 @@ def wrap_mitigation(result: MitigationResult) -> Mitigation:
     """`result` with its model as a `Classifier`."""
     return Mitigation(result.remedy, result.comparison, Classifier(*result.model), result.alternatives)
 
-# %% ../../nbs/api/results.ipynb #d840a0cd
+# %% ../../nbs/api/results.ipynb #26254069
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit(Report):
     """The result of a shortcut test: of a sweep, of the user's model, or of both.
@@ -181,7 +181,8 @@ class Audit(Report):
         """The contents of `summary.json`."""
         found = audit_summary(self.evidence) if self.evidence else dict.fromkeys(SWEEP_KEYS)
         found = joint_summary(self.check.result, self.check.summary, found) if self.check else found
-        more = carriers_summary(self.naming.carriers) if self.naming else {"carriers": None, "contributions": None}
+        more: dict[str, Any] = {"carriers": None, "contributions": None}
+        more |= carriers_summary(self.naming.carriers) if self.naming else {}
         more["mitigation"] = self.mitigation and mitigation_summary(self.mitigation.remedy, self.mitigation.comparison)
         more["fairness"] = self.subgroups and self.subgroups.findings
         return found | to_jsonable(more) | {"provenance": self.provenance}

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['class_sections', 'figure_sections']
 
-# %% ../../nbs/report/audit_figures.ipynb #0ac35b5f
+# %% ../../nbs/report/audit_figures.ipynb #be3e8ca9
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -35,7 +36,7 @@ def _labels(attribute: Attribute) -> tuple[str, str, str]:
 def _name_groups(ax: Axes, attribute: Attribute) -> None:
     ax.set_xticks(range(len(attribute.groups)), attribute.groups, rotation=90 * (len("".join(attribute.groups)) > 30))
 
-# %% ../../nbs/report/audit_figures.ipynb #dcad4bb9
+# %% ../../nbs/report/audit_figures.ipynb #b96d5915
 def _attribute_plot(evidence: SweepAnalysis) -> Plot:
     attribute, positive, subject = evidence.targets.attribute, evidence.targets.positive, evidence.subject
 
@@ -44,7 +45,7 @@ def _attribute_plot(evidence: SweepAnalysis) -> Plot:
         edges = np.arange(0, values.max() + 5.1, 5) if attribute.in_years else np.histogram_bin_edges(values, 20)
         sides = [(~positive, subject.negative, BLUE, -0.2), (positive, subject.positive, ORANGE, 0.2)]
         for side, name, colour, offset in sides:
-            style = {"color": colour, "label": f"{name} ({side.sum():,} images)"}
+            style: dict[str, Any] = {"color": colour, "label": f"{name} ({side.sum():,} images)"}
             if attribute.groups:
                 ax.bar(np.arange(len(attribute.groups)) + offset, attribute[side].columns.mean(0), 0.4, **style)
                 _name_groups(ax, attribute)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['example_cards', 'classifier_harm', 'after_training', 'classifier_outline', 'classifier_summary']
 
-# %% ../../nbs/report/evaluation.ipynb #17e445f7
+# %% ../../nbs/report/evaluation.ipynb #5e852274
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,7 @@ from medmicn_short.report.classifier import (
 )
 from .commands import Call
 from .groups import Subgroups
-from .harm import draw_errors, error_sentence, harm_answer, harm_plot
+from .harm import choose_base, draw_errors, error_sentence, harm_answer, harm_plot
 from .next_steps import Step, another_seed
 from .page import FORMAT_VERSION, Block, Plot, Section
 from .sureness import evidence_grade
@@ -51,7 +51,7 @@ def example_cards(explain: Callable[[str], Plot], cohort: Cohort, predictions: p
         plots.append(replace(plot, name=f"card_{number}", caption=f"{truth} {plot.caption}"))
     return plots
 
-# %% ../../nbs/report/evaluation.ipynb #0205077d
+# %% ../../nbs/report/evaluation.ipynb #f600edbf
 def _class_errors(cohort: Cohort, test: pd.DataFrame) -> list[Block]:
     titles = dict(zip(cohort.classes, class_titles(cohort.task, cohort.classes), strict=True))
     counts = {
@@ -63,7 +63,9 @@ def _class_errors(cohort: Cohort, test: pd.DataFrame) -> list[Block]:
     if len(titles) == 2:
         well, ill = titles.values()
         kinds = {ill: (f"with {ill}", "missed"), well: (f"without {ill}", "given a false alarm")}
-    told = [f"{error_sentence(count, *kinds[title])}." for title, count in worst.items()]
+    leading = dict(list(worst.items())[:2])
+    patients = max(choose_base(count.rate.value) for count in leading.values())
+    told = [f"{error_sentence(count, *kinds[title], patients)}." for title, count in leading.items()]
 
     def draw(figure: Figure) -> None:
         base = draw_errors(ax := figure.subplots(), worst)
@@ -72,7 +74,7 @@ def _class_errors(cohort: Cohort, test: pd.DataFrame) -> list[Block]:
     caption = f"Errors in {'each class' if len(counts) == len(worst) else 'the ten worst classes'}, with 95% intervals."
     caption += " Patients count once for each image." * bool(test.patient.duplicated().any())
     plot = Plot("harm", caption, draw, (4.2, 1 + 0.25 * len(worst)), alt=f"Bar chart of errors by class. {told[0]}")
-    return [" ".join([*told[:2], "Whether some groups of patients fare worse was not tested."]), plot]
+    return [" ".join([*told, "Whether some groups of patients fare worse was not tested."]), plot]
 
 # %% ../../nbs/report/evaluation.ipynb #14abdb0c
 def classifier_harm(cohort: Cohort, predictions: pd.DataFrame, findings: Findings) -> list[Block]:

@@ -80,13 +80,12 @@ def gap_sentence(harm: Harm, gap: Gap, disease: str) -> str:
         text += f" Some patients have many images. With each counted once, it is {once}."
     return text + f" Also worse off: {format_list((gap.bands.groups[one] for one in gap.also), 4)}." * bool(gap.also)
 
-# %% ../../nbs/report/harm.ipynb #fd100786
+# %% ../../nbs/report/harm.ipynb #98ef014f
 def _overall(harm: Harm, disease: str) -> str:
-    sentences = []
-    for gap in harm.gaps[: 1 if harm.test.classes else 2]:
-        count = count_errors(harm.wrong[gap.rows], harm.test.patient[gap.rows])
-        sentences.append(f"{error_sentence(count, *_kind(harm, gap, disease))}.")
-    return " ".join(sentences)
+    gaps = harm.gaps[: 1 if harm.test.classes else 2]
+    counts = {gap: count_errors(harm.wrong[gap.rows], harm.test.patient[gap.rows]) for gap in gaps}
+    base = max((choose_base(count.rate.value) for count in counts.values()), default=100)
+    return " ".join(f"{error_sentence(count, *_kind(harm, gap, disease), base)}." for gap, count in counts.items())
 
 
 def _too_small(harm: Harm) -> list[str]:
@@ -167,7 +166,7 @@ def _draw_gap(ax: Axes, harm: Harm, gap: Gap, disease: str, after: np.ndarray | 
     ax.set_ylabel(textwrap.fill(attribute.name + " (years)" * attribute.in_years, 16, max_lines=2), fontsize=9.5)
     ax.set_xlim(left=0)
 
-# %% ../../nbs/report/harm.ipynb #a10a9ba7
+# %% ../../nbs/report/harm.ipynb #920e80a1
 def harm_plot(harm: Harm, disease: str, after: np.ndarray | None = None) -> Plot:
     """Each group's errors. `after` (n,) says which images a mitigated model gets wrong."""
     gaps, name = harm.gaps[:2], harm.test.attribute.name
@@ -178,7 +177,7 @@ def harm_plot(harm: Harm, disease: str, after: np.ndarray | None = None) -> Plot
 
     caption = f"Errors by {name}, with 95% intervals. A fair model's bars are level."
     marked = "groups were shown to be worse off" if harm.test.attribute.groups else "is the bad end of the trend found"
-    caption += f" Orange {marked}." * bool(harm.shown)
+    caption += f" Orange {marked}." if harm.shown else " Each difference here may be chance."
     caption += " Grey ones are too small to judge." * bool(_too_small(harm))
     caption += " Diamonds are after the remedy." * (after is not None)
     caption += " Patients count once for each image." * (harm.test.patients < len(harm.wrong))
