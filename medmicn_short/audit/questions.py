@@ -140,7 +140,7 @@ def measure_visibility(suspect: Suspect, reading: np.ndarray, labels: Labels, ro
         return Estimate()
     return probe_correlation(reading[rows], suspect.columns[rows], data)
 
-# %% ../../nbs/audit/questions.ipynb #f2f52613
+# %% ../../nbs/audit/questions.ipynb #22791218
 @dataclass(frozen=True, eq=False)
 class ScoredRows:
     """A model's scores (n, classes), and the `rows` in which they may be tested."""
@@ -176,7 +176,7 @@ def use_test(
         if not is_testable(contrast := replace(whole, column=whole.column[rows]), data):
             continue
         x, span = within[:, index], 2 if contrast.group else 1
-        if abs(slope := x @ model.residuals[rows, labels.tested.index(code)] / (x @ x)) < 0.06:
+        if abs(slope := x @ model.residuals[rows, labels.tested.index(code)] / (x @ x)) < 0.1:
             return Answer(1.0, code, index, float(slope * span))
         witness = None if reading is None or labels.classes > 2 else reading[rows][:, [index]]
         (lean,) = measure_leans(model.scores[rows, code], [contrast], witness, data, 1 if pair else len(ranked))

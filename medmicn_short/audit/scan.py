@@ -127,18 +127,22 @@ def flag(findings: pd.DataFrame, own_model: bool) -> pd.DataFrame:
         q_value=q_value, flagged=flagged, **answers.mask(findings[["p_linked", "p_used"]].isna().values)
     )
 
-# %% ../../nbs/audit/scan.ipynb #a7eddd42
-def rank_findings(columns: np.ndarray, targets: np.ndarray, weights: np.ndarray, flagged: np.ndarray) -> list[int]:
+# %% ../../nbs/audit/scan.ipynb #52bf2df1
+def rank_findings(
+    columns: np.ndarray, targets: np.ndarray, weights: np.ndarray, h: np.ndarray, flagged: np.ndarray
+) -> list[int]:
     """The findings in order. Each has a column of `columns` (n, m), and `weights` (m, t) for `targets` (n, t)."""
     table, count = np.hstack([columns, targets], dtype=float), columns.shape[1]
     table = (table - table.mean(0)) / (table.std(0) * len(table) ** 0.5 + 1e-12)
-    left, order = table.T @ table, list[int]()  # the correlations that the findings so far do not explain
+    left, order = table.T @ table, list[int]()  # products of the targets and of what is left of the findings
     for _ in range(count):
         added = abs(left[:count, count:]) / np.sqrt(left.diagonal()[:count, None].clip(0.5))
-        worry = (weights * added).sum(1) + 10 * flagged
+        worry = h * (weights * added).sum(1) + 10 * flagged
         worry[order] = -1
         order.append(best := int(worry.argmax()))
-        left -= np.outer(left[best], left[best]) / max(left[best, best], 0.1)
+        slopes = left[best] / max(left[best, best], 0.1) * np.r_[h[best] >= 0.8 * h, np.zeros(targets.shape[1])]
+        left -= np.outer(slopes, left[best])
+        left -= np.outer(left[:, best], slopes)
     return order
 
 # %% ../../nbs/audit/scan.ipynb #4b90cf31
@@ -203,7 +207,7 @@ class ScanResult:
     confirming: np.ndarray
     notes: tuple[str, ...]
 
-# %% ../../nbs/audit/scan.ipynb #7a69df18
+# %% ../../nbs/audit/scan.ipynb #7b319ec9
 IN_THE_IMAGE = ("image", "pattern")
 
 
@@ -255,10 +259,8 @@ def _ranked(
         weights.append(used / 2 / model.rows.mean() ** 0.5)  # the untested rows dilute a correlation
     clumps, seen = findings[["clumping", "visibility"]].to_numpy(float, na_value=1).T
     sources = [findings.source == "pattern", findings.source == "image"]
-    likely = np.select(sources, [clumps.clip(0.1), (1 + clumps) / 2], (1 + 3 * seen) / 4)
-    order = rank_findings(
-        columns, np.hstack(targets), np.hstack(weights) * likely[:, None], findings.flagged.to_numpy()
-    )
+    likely = np.select(sources, [((clumps / 0.65) ** 2).clip(0.1, 1), (1 + clumps) / 2], (1 + 3 * seen) / 4)
+    order = rank_findings(columns, np.hstack(targets), np.hstack(weights), likely, findings.flagged.to_numpy())
     return findings.iloc[order].reset_index(drop=True)
 
 # %% ../../nbs/audit/scan.ipynb #b6b67474
