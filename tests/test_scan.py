@@ -133,6 +133,13 @@ def test_the_pages_command_audits_the_finding_and_says_who_proposed_it(planted, 
     assert fairness.summary[given["attributes"]]["unfair"]
 
 
+@pytest.mark.usefixtures("few_patterns", "honest_steps")
+def test_with_no_data_the_report_scans_the_phantom(run_cells, tmp_path):
+    summary = run_cells("shortcut_scan", patients=120, association=3, image_size=32, n_galleries=0)
+    assert summary["cohort"]["synthetic"] and "age" in [one["name"] for one in summary["flagged"]]
+    assert "Synthetic data" in (tmp_path / "out/report.html").read_text("utf-8")
+
+
 def unlinked_cohort(planted):
     table = pd.read_csv(planted[0])[["image", "patient"]].assign(label=1 * planted[2])
     return ms.Cohort.from_table(table, root=planted[0].parent)

@@ -85,7 +85,14 @@ def findings_table(findings: pd.DataFrame, model: str) -> pd.DataFrame:
     }
     return pd.DataFrame(columns).dropna(axis=1, how="all")
 
-# %% ../../nbs/report/findings.ipynb #10c904e1
+# %% ../../nbs/report/findings.ipynb #d09d2c3f
+_MEANINGS = {
+    "skipped greys": "An image skips grey levels when its contrast was stretched after it was taken.",
+    "padding": "Padding is the share of an image that is a plain frame.",
+    "file size": "The size is in kilobytes. It depends on the format, and on how much detail an image has.",
+}
+
+
 def name_model(scan: WholeScan) -> str:
     """Whose use of the findings was tested."""
     return "Your model" if scan.own_model else "Our baseline"
@@ -110,6 +117,7 @@ def finding_section(scan: WholeScan, rank: int) -> Section:
     sure = p_text(finding.q_value)
     told = finding_sentences(finding, name_classes(scan), name_model(scan))
     told += f" It {'is' if finding.flagged else 'is not'} flagged ({sure}, allowing for the whole list)."
+    told += f" {_MEANINGS.get(name, '')}".rstrip() * (finding.source != "column")
     told += f" It also stands for {format_list(finding.merged, 6)}." * bool(finding.merged)
     told += " It was not shown to be visible, so the rows may look alike." * (not is_yes(finding.visible))
     boxes = scan.result.places.get(name)

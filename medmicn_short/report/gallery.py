@@ -112,7 +112,7 @@ def gallery_plot(
     size = _WIDTH, _ROW * (2 if boxes is None else 4)
     return Plot(key, caption, draw, size, private=True, alt=f"Two rows of images to compare. {caption}", half=True)
 
-# %% ../../nbs/report/gallery.ipynb #b4d72749
+# %% ../../nbs/report/gallery.ipynb #a58787e1
 def pair_plot(key: str, cohort: Cohort, paths: Sequence[str], caption: str) -> Plot:
     """The two images at `paths`."""
 
@@ -122,4 +122,6 @@ def pair_plot(key: str, cohort: Cohort, paths: Sequence[str], caption: str) -> P
         ax.imshow(make_strip([read_picture(cohort, path) for path in paths], places=2), interpolation="none")
         ax.set_axis_off()
 
-    return Plot(key, caption, draw, (3.3, 1.6), private=True, alt="Two nearly identical images.", half=True)
+    return Plot(
+        key, caption, draw, (3.3, 1.6), private=True, alt="Two nearly identical images, side by side.", half=True
+    )

@@ -214,7 +214,7 @@ def _headline(scan: WholeScan) -> str:
         return f"{found}; your model {f'uses {used}' if used else 'was not shown to use any'}"
     return f"{found}{', led by' if len(flagged) > 1 else ':'} {flagged.name.iloc[0]}"
 
-# %% ../../nbs/report/scan.ipynb #6ebaa84d
+# %% ../../nbs/report/scan.ipynb #77e7f220
 def _what_was_found(scan: WholeScan) -> list[Block]:
     findings, flagged = scan.result.findings, scan.result.findings.query("flagged")
     told = [finding_sentences(one, name_classes(scan), name_model(scan)) for _, one in flagged.head(3).iterrows()]
@@ -223,7 +223,7 @@ def _what_was_found(scan: WholeScan) -> list[Block]:
     more = more * bool(exact) + [duplicates_sentence(scan.duplicates)] * bool(len(scan.duplicates))
     asked = "linked to the label" + " or used by your model" * (scan.own_model and not scan.stopped)
     nothing = f"None of {count_words(len(findings), 'candidate')} was shown to be {asked}."
-    if (closest := findings.nsmallest(1, "p_linked").iloc[0]).p_linked < ALPHA:
+    if (closest := findings.head(5).nsmallest(1, "p_linked").iloc[0]).p_linked < ALPHA:
         nothing += f" The closest was {name_finding(closest)}, with an AUC of {closest.label_auc:.2f}."
     return [[*told, *more]] if told else [nothing, *[more] * bool(more)]
 
@@ -253,8 +253,8 @@ def scan_answer(scan: WholeScan, record: Mapping[str, Any]) -> Section:
     blocks: list[Block] = [Answers(questions, tone), *scan.cautions, RESEARCH_USE]
     return Section(_headline(scan), blocks, banner=SYNTHETIC * scan.cohort.synthetic)
 
-# %% ../../nbs/report/scan.ipynb #7260ce57
-_LISTED, _CLOSEST = 15, 3
+# %% ../../nbs/report/scan.ipynb #6b06cd7d
+_LISTED, _CLOSEST = 12, 3
 
 
 def ranked_section(scan: WholeScan) -> Section:
