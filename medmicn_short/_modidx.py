@@ -3369,6 +3369,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'medmicn_short/report/page.py')},
             'medmicn_short.report.reflow': { 'medmicn_short.report.reflow._fit_legend': ( 'report/reflow.html#_fit_legend',
                                                                                           'medmicn_short/report/reflow.py'),
+                                             'medmicn_short.report.reflow._row_height': ( 'report/reflow.html#_row_height',
+                                                                                          'medmicn_short/report/reflow.py'),
                                              'medmicn_short.report.reflow._rows': ( 'report/reflow.html#_rows',
                                                                                     'medmicn_short/report/reflow.py'),
                                              'medmicn_short.report.reflow._stack': ( 'report/reflow.html#_stack',

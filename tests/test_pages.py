@@ -23,7 +23,7 @@ DESK, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}
 PAPER = {"width": 672, "height": 1000}  # A4 less its margins, in pixels
 STORED = Path(__file__).parent / "stored"
 SITES = ["東京大学医学部附属病院", "مستشفى القاهرة", "<img src=x>$a$", "St Bartholomew's and the Royal London Hospital"]
-THEIR_NAMES = r"test_resnet|results_1_audit|/[\w/-]+"  # what the users of these runs called things
+NAMES = r"medmicn_short|test_resnet|results_1_audit|/[\w/-]+"  # the package, and the users' files and models
 
 # What lies outside the window, and figures that are broken, cut, or too small to read.
 OUTSIDE = """() => [...document.querySelectorAll('html, table, img, pre, p, li, h1, h2')]
@@ -80,7 +80,7 @@ def stranded_headings(page):
 
 def wording_faults(page):
     """Code in the prose, a plural for one thing, and figures that are not described. Names of files may stand."""
-    prose = re.sub(rf"[\w./-]+\.(csv|json|html|png|ipynb|safetensors)\b|{THEIR_NAMES}", "", page.evaluate(PROSE))
+    prose = re.sub(rf"[\w./-]+\.(csv|json|html|png|ipynb|safetensors)\b|{NAMES}", "", page.evaluate(PROSE))
     code = r"`|\b[a-z]+_\w+|\b(?:nan|NaN|None|True|False)\b(?! [a-z])|\b(?:the|a|'s) calls?\b"
     plural = r"(?<![\d.,] )(?<![\d.,])\b1 (?:images|patients|rows|files|models|concepts|audits)\b"
     figures = page.eval_on_selector_all("figure", "all => all.map(e => [e.querySelector('img').alt, e.innerText])")

@@ -62,7 +62,7 @@ def carriers_answer(carriers: Carriers, attribute: str) -> str:
         )
     return f"Through what? {answer}"
 
-# %% ../../nbs/report/carriers.ipynb #55245098
+# %% ../../nbs/report/carriers.ipynb #4b35a036
 _MOST_DRAWN = 15
 
 
@@ -84,10 +84,10 @@ def carriers_plot(carriers: Carriers, attribute: str) -> Plot:
         encoded.set(title=f"Encodes {attribute}", xlabel="Correlation", xlim=(0, 1))
 
     caption = (
-        f"Left: each part's share of the score's dependence on {attribute}, among patients with the same label. The "
+        f"First: each part's share of the score's dependence on {attribute}, among patients with the same label. The "
         f"shares add up to {carriers.total:.2f}; a negative one offsets the rest. Orange is a confirmed carrier. Solid "
         "lines are 95% intervals over patients, dotted ones the range over seeds. The bypass is what goes around the "
-        f"concepts. Right: a concept can track {attribute} and not be used."
+        f"concepts. Second: a concept can track {attribute} and not be used."
     ) + f" Only the {_MOST_DRAWN} largest parts are drawn." * (len(parts) < len(carriers.parts))
     alt = f"Bar chart of what each concept adds to the gap by {attribute}. {carriers_sentence(carriers)[0]}"
     return Plot("carriers", caption, draw, (8, 1.3 + 0.33 * len(parts)), alt=alt)

@@ -94,10 +94,11 @@ def _cards(medium: str) -> str:
     }
     return "".join(f".over-{medium} {part}{{{rule}}}" for part, rule in rules.items())
 
-# %% ../../nbs/report/layout.ipynb #259f47b8
+# %% ../../nbs/report/layout.ipynb #f94d1550
 _PAPER = """body{font-size:10pt;margin:0;padding:0;print-color-adjust:exact}
 p,li,figcaption{max-width:none}table{font-size:8.5pt}a{color:inherit;text-decoration:none}
-h1,h2,h3,summary,.banner{break-after:avoid;break-inside:avoid}figure,tr,pre,nav{break-inside:avoid}img{max-height:20cm}
+h1,h2,h3,summary,.banner,p:has(+table){break-after:avoid;break-inside:avoid}
+figure,tr,pre,nav{break-inside:avoid}img{max-height:20cm}
 .answers>.figures{flex-basis:40%}summary{display:block}summary h2{display:block}
 details::details-content{content-visibility:visible;display:contents}"""
 

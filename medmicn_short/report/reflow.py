@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['PHONE_WIDTH', 'figure_file', 'lacks_glyphs', 'svg_address', 'make_room', 'fit_to_phone']
 
-# %% ../../nbs/report/reflow.ipynb #27c14845
+# %% ../../nbs/report/reflow.ipynb #9ccbe78d
 import base64
 import io
 import math
@@ -17,7 +17,7 @@ from typing import Any
 
 import matplotlib as mpl
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure, FigureBase
+from matplotlib.figure import Figure, SubFigure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.text import Text
 from matplotlib.transforms import Bbox
@@ -58,7 +58,7 @@ def svg_address(svg: bytes) -> str:
     svg = re.sub(rb'(?<=<image xlink:)href="data:image/png;base64,([^"]*)', smaller, svg)
     return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
 
-# %% ../../nbs/report/reflow.ipynb #2344c529
+# %% ../../nbs/report/reflow.ipynb #775dffb1
 PHONE_WIDTH = 4.2  # inches
 
 
@@ -73,22 +73,22 @@ def _rows(axes: Sequence[Axes]) -> list[list[Axes]]:
     return [*(rows[key] for key in sorted(rows)), *([ax] for ax in specs if ax.axison)]
 
 
-def _stack(figure: FigureBase, height: float) -> float:
+def _stack(figure: Figure | SubFigure, height: float) -> float:
     """Rearrange the panels of a figure that is `height` inches tall, and give the height that it now needs."""
     if figure.subfigs:
         heights = [_stack(part, height * part.bbox.height / figure.bbox.height) for part in figure.subfigs]
         if (grid := figure.subfigs[0]._subplotspec.get_gridspec()).ncols == 1:  # type: ignore[attr-defined]
             grid.set_height_ratios(heights)
         return sum(heights) if grid.ncols == 1 else max(heights)
-    rows = _rows(figure.axes)
-    if len(rows) < 2 and not any(ax.images for ax in figure.axes):
+    rows = _rows(axes := figure.get_axes())
+    if len(rows) < 2 and not any(ax.images for ax in axes):
         return height
-    across, heights = max(2, *map(len, rows)), []
-    for row in rows:
-        title = 0.16 * max(len(ax.get_title().splitlines()) for ax in row)
-        heights.append(min(height, max(2.2, _tick_height(row[0]))) if row[0].axison else PHONE_WIDTH / across + title)
+    across = max(2, *map(len, rows))
+    heights = [
+        max(min(height, 2.2), _tick_height(row[0])) if row[0].axison else _row_height(row, across) for row in rows
+    ]
     grid = figure.add_gridspec(len(rows), 1, height_ratios=heights)
-    for ax in [ax for ax in figure.axes if not (ax.axison or ax.has_data())]:
+    for ax in [ax for ax in axes if not (ax.axison or ax.has_data())]:
         ax.remove()
     for number, row in enumerate(rows):
         places = [grid[number]] if row[0].axison else grid[number].subgridspec(1, across)
@@ -98,9 +98,16 @@ def _stack(figure: FigureBase, height: float) -> float:
     return sum(heights)
 
 
+def _row_height(pictures: Sequence[Axes], across: int) -> float:
+    """Wrap the titles of a row of pictures, and give the inches that the row needs."""
+    for ax in pictures:
+        ax.title.set_text(textwrap.fill(ax.get_title(), 52 // across))
+    return PHONE_WIDTH / across + 0.16 * max(len(ax.get_title().splitlines()) for ax in pictures)
+
+
 def _tick_height(ax: Axes) -> float:
     """The inches that a chart needs, so that the labels down its side do not touch."""
-    labels = ax.get_yticklabels() or [label for one in ax.figure.axes[:1] for label in one.get_yticklabels()]
+    labels = ax.get_yticklabels() or [label for one in ax.figure.get_axes()[:1] for label in one.get_yticklabels()]
     lines = max((label.get_text().count("\n") + 1 for label in labels), default=0)
     return 0.9 + len(labels) * (0.04 + 0.15 * lines)
 
