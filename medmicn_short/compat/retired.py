@@ -139,7 +139,7 @@ def judge_candidates(
     judged = [judge_fold(method, limit, fitted, baseline.y_pred) for fitted in folds]
     return [join_mitigated(targets, column) for column in zip(*judged, strict=True)]
 
-# %% ../../nbs/compat/retired.ipynb #4337fc32
+# %% ../../nbs/compat/retired.ipynb #cc6f5dbd
 from collections.abc import Sequence
 from typing import Any
 
@@ -158,6 +158,7 @@ from ..audit.sweep import FittedFold
 from ..audit.verdict import SweepAnalysis
 from ..data.cohort import Cohort
 from ..models.backbones import Backbone
+from ..training.features import extract_features
 
 # %% ../../nbs/compat/retired.ipynb #dd9f1a61
 def own_notes(cohort: Cohort, placed: ModelMetrics | None) -> list[str]:
@@ -182,7 +183,7 @@ class ClassifierFeatureSet(FeatureSet):
     def classifier(self, projection: Any, stack: Any, column: int, threshold: float, **plan: Any) -> Classifier:
         return Classifier(*self.export(projection, stack, column, threshold, **plan))
 
-# %% ../../nbs/compat/retired.ipynb #1bb473b2
+# %% ../../nbs/compat/retired.ipynb #9844b39b
 def attribute_to_concepts(
     frozen: FeatureSet, folds: Sequence[FittedFold], evidence: SweepAnalysis
 ) -> ConceptAttribution:
@@ -194,7 +195,7 @@ def run_mitigation(
     remedy: MitigatedModel, evidence: SweepAnalysis, cohort: Cohort, backbone: Backbone, seed: int
 ) -> Mitigation:
     """Measure a black box's `remedy`, and make a classifier of it."""
-    frozen = FeatureSet(cohort, backbone, torch.empty(0), None, seed)
+    frozen = FeatureSet(cohort, backbone, extract_features(cohort.table.image.tolist(), backbone), None, seed)
     return wrap_mitigation(measure_mitigation(remedy, evidence.baseline, evidence.targets, frozen))
 
 
