@@ -49,6 +49,7 @@ def blocks_of(page):
 def execute(input_path, output_path, parameters, **_):
     """In the place of papermill's: the notebook's cells in this process, which saves a kernel's start each time."""
     small = SWEEP | {"image_size": 32, "seeds": [0], "keep_flagged": True}
+    small |= {"splits": 1, "unlinked_splits": 0, "timed_rows": [300]}  # the zoo's
     if Path(input_path).stem == "train_micn" or "depth" in parameters:
         small["epochs"] = 1
     if not parameters.keys() & {"table", "dataset"}:
