@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEFT_OUT', 'PLACES', 'IDENTIFIERS', 'find_names', 'Redactor', 'pseudonymise']
 
-# %% ../../nbs/report/shareable.ipynb #5811e493
+# %% ../../nbs/report/shareable.ipynb #cd01c746
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import PureWindowsPath
@@ -13,11 +13,11 @@ from typing import Any
 
 import pandas as pd
 
-from ..core.errors import Mention, Private
+from ..core.errors import Private
 from ..data.datasets import DATA_SETS
 from ..data.description import IMAGE_RECORDS
 
-# %% ../../nbs/report/shareable.ipynb #32d0fa1c
+# %% ../../nbs/report/shareable.ipynb #0d58af99
 LEFT_OUT = "(left out)"
 PLACES = {"table", "test_table", "data_dir", "out_dir", "boxes", "checkpoint", "examples", "concept_labels"}
 PLACES |= {"concept_set", "vlm", "llm_url", "scheduler", "where", "scan_dir"}
@@ -36,8 +36,6 @@ def find_names(value: Any, key: str = "") -> Iterator[str]:
     elif isinstance(value, list | tuple):
         for item in value:
             yield from find_names(item)
-    elif isinstance(value, Mention):
-        yield from value.names
     elif isinstance(value, str) and not _is_public(value):
         if key in ("dataset", "own", "where") or value.startswith("local-dir:"):
             yield value
