@@ -92,6 +92,14 @@ def few_patterns(monkeypatch):
     monkeypatch.setattr(patterns, "QUOTAS", dict.fromkeys(patterns.QUOTAS, 3))
 
 
+@pytest.fixture(autouse=True)
+def phone_figures_only_for_a_browser(request, monkeypatch):
+    """A page holds each wide figure twice. Only the tests whose page a browser opens need the form for a phone."""
+    if not any(name == "browser" or name.endswith("_run") for name in request.fixturenames):
+        render = Plot.render
+        monkeypatch.setattr(Plot, "render", lambda plot, kind: b"" if kind == "phone" else render(plot, kind))
+
+
 @pytest.fixture
 def blank_figures(monkeypatch):
     """Figures are still built, but not turned into PNG and SVG. For tests whose figures another test renders."""

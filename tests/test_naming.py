@@ -38,7 +38,10 @@ def test_a_tag_that_no_concept_names_is_found_in_the_bypass(tmp_path):
     small = {"image_size": 64, "n_scales": 3, "n_seeds": 2, "cross_fit": False, "out_dir": str(tmp_path / "out")}
     audit = ShortSweep(model="micn", mitigate="concepts", protect="Bypass", **data, **small).run()
 
-    assert audit.summary["carriers"][0]["name"] == "bypass" and "do not explain it" in repr(audit)
+    assert (
+        audit.summary["carriers"][0]["name"] == "bypass"
+        and "do not explain it" in (tmp_path / "out/report.html").read_text()
+    )
     assert max(divmod(int(audit.naming.where.overlap.argmax()), 64)) < 12
     remedies = pd.read_csv(tmp_path / "out/remedies.csv")
     assert "bypass" in set(remedies.dropped) and "bypass" not in audit.summary["mitigation"]["dropped"]

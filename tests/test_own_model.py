@@ -84,6 +84,7 @@ def tagged(tmp_path_factory):
     return folder / "test_set.csv", models
 
 
+@pytest.mark.usefixtures("brief_sweeps")
 def test_two_last_layers_get_different_verdicts_and_the_cheat_is_corrected(tagged, tmp_path):
     cohort = ms.Cohort.from_table(tagged[0], attributes=["site"])
     fair, cheat = (ms.audit_model(model, cohort, "site", **HOW, **SMALL) for model in tagged[1].values())

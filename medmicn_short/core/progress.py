@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['begin', 'progress_is_off', 'plan', 'track']
 
-# %% ../../nbs/core/progress.ipynb #5723bae0
+# %% ../../nbs/core/progress.ipynb #3f9cf325
+import io
 import os
 import sys
 import threading
@@ -77,7 +78,7 @@ def begin(title: str, bar: bool = True) -> None:
         status = Status(run.titles.index(title) + 1, len(run.titles), title)
         run.switch(_Step(status, (0.0, 1.0) if bar else None))
 
-# %% ../../nbs/core/progress.ipynb #d9dd417f
+# %% ../../nbs/core/progress.ipynb #6bc627e0
 def progress_is_off() -> bool:
     """Whether the user has asked for no progress."""
     return bool(os.environ.get("TQDM_DISABLE"))
@@ -86,7 +87,7 @@ def progress_is_off() -> bool:
 def _screen(keep: bool) -> Callable[[Status], None]:
     if progress_is_off():
         return lambda status: None
-    return (NotebookOutput(keep) if in_notebook() else Console(sys.stderr, keep)).show
+    return (NotebookOutput(keep) if in_notebook() else Console(sys.stderr or io.StringIO(), keep)).show
 
 
 @contextmanager
@@ -106,7 +107,7 @@ def plan(titles: Sequence[str], keep: bool = False, show: Callable[[Status], Non
         _RUN.reset(token)
         run.switch(None, "stopped")
 
-# %% ../../nbs/core/progress.ipynb #5ed77807
+# %% ../../nbs/core/progress.ipynb #a84eacc6
 _Item = TypeVar("_Item")
 
 
@@ -141,5 +142,5 @@ def track(
     count = len(cast(Sized, items)) if total is None else total
     if run := _RUN.get():
         return _counted(run.step, items, count, title, unit, initial) if run.step and count else items
-    watched = title and (in_notebook() or sys.stderr.isatty())
+    watched = title and (in_notebook() or sys.stderr and sys.stderr.isatty())  # a cluster's job may have none
     return tqdm(items, title, initial + count, leave=False, delay=1, initial=initial) if watched else items
