@@ -14,16 +14,15 @@ scan: $(READY)
 report: $(READY)
 	@$(BIN)/medmicn-short run short_sweep out.ipynb -p task effusion $(ARGS)
 
-# pytest gets half of the cores, and the other checks the rest. More threads or processes than cores slow torch down.
-HALF = $(shell $(BIN)/python -c "from joblib import cpu_count; print(min(4, max(1, cpu_count() // 2)))")
+# Checks run side by side, a thread each: more threads than cores slows torch down.
 test: $(READY)
-	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(MAKE) -j2 pytest lint notebooks WORKERS=$(HALF)
+	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(MAKE) -j2 pytest lint notebooks
 
 notebooks: $(READY)
-	$(BIN)/nbdev_test $(if $(WORKERS),--n-workers $(WORKERS))
+	$(BIN)/nbdev_test
 
 pytest: $(READY)
-	$(BIN)/pytest -q -n $(or $(WORKERS),auto) --maxprocesses 4 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 # The last line exports a copy of the notebooks, and fails if the package differs from it.
 lint: $(READY)

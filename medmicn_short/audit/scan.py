@@ -58,7 +58,7 @@ def limit_rows(rows: np.ndarray, labels: Labels, rng: np.random.Generator) -> np
     turn = pd.Series(rng.random(len(rows))).where(rows).groupby(labels.label).rank()
     return (turn.rank(method="first") <= MAX_PROBED).to_numpy()
 
-# %% ../../nbs/audit/scan.ipynb #6b127cb5
+# %% ../../nbs/audit/scan.ipynb #0852440e
 SAME, SAME_AS_GROUP = 0.8, 0.55
 
 
@@ -68,7 +68,7 @@ def merge_suspects(suspects: Sequence[Suspect]) -> dict[str, list[str]]:
     columns = np.hstack([one.columns for one in suspects])
     products, blocks = (columns.T @ columns).astype(float), np.split(np.arange(sum(widths)), np.cumsum(widths)[:-1])
     merged: dict[str, list[str]] = {}
-    leaders: list[int] = []
+    leaders: list[Suspect] = []
     explained: list[np.ndarray] = []  # for each leader, the sum of squares that it explains of every column
     for one, block in zip(suspects, blocks, strict=True):
         own = block if one.contrasts[0].group else block[:1]  # a number is its trend
