@@ -97,7 +97,7 @@ def phone_figures_only_for_a_browser(request, monkeypatch):
     """A page holds each wide figure twice. Only the tests whose page a browser opens need the form for a phone."""
     if not any(name == "browser" or name.endswith("_run") for name in request.fixturenames):
         render = Plot.render
-        monkeypatch.setattr(Plot, "render", lambda plot, kind: b"" if kind == "phone" else render(plot, kind))
+        monkeypatch.setattr(Plot, "render", lambda self, kind: b"" if kind == "phone" else render(self, kind))
 
 
 @pytest.fixture
