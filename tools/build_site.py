@@ -30,6 +30,7 @@ PLACES = {
     INDEX: Path("index.ipynb"),
     Path("README.md"): Path("overview.md"),
     Path("LICENSE"): Path("LICENSE.txt"),
+    Path("tools/screenshot.py"): Path("tools/screenshot.py.txt"),  # nbdev-docs leaves Python files out
 }
 
 # The skipped processors would run the notebooks' code to list its signatures, and link names to other sites.
@@ -93,6 +94,10 @@ def stage_page(source: Path, stage: Path) -> None:
             # nbdev hides a cell that is marked for export, but here the code is part of the text.
             cell["source"] = re.sub(r"^#\| ?export\w*\n", "", "".join(cell["source"]), flags=re.MULTILINE)
             cell["outputs"] = [] if private else cell["outputs"]
+            for shown in (output.get("data", {}) for output in cell["outputs"]):
+                # An example's link to a page that it wrote leads nowhere on the site, so its plain text is shown.
+                if re.search('<a href="[^#]', "".join(shown.get("text/html", []))):
+                    del shown["text/html"]
     # nbdev takes the title and the `>` line from the first cell, and drops the rest of that cell.
     first = notebook["cells"][0]
     _, title, prose = re.split(r"(# .*(?:\n+> .*)?)", first["source"], maxsplit=1)
@@ -163,6 +168,7 @@ def dead_links(site: Path) -> list[str]:
             if (url := urlsplit(address)).scheme or url.netloc:
                 continue
             target = (path.parent / unquote(url.path)).resolve() if url.path else path
+            target = target / "index.html" if target.is_dir() else target
             found = target.is_file() and target.suffix not in (".md", ".ipynb")
             if not found or (target in pages and unquote(url.fragment) not in pages[target].anchors):
                 dead.append(f"{path.relative_to(site.resolve())}: {address}")
