@@ -108,13 +108,14 @@ def test_labelling_from_examples_cites_no_prompting(cohort):
 def test_an_audits_model_has_a_card_with_its_own_figures(cohort, tmp_path, monkeypatch, options, said, cites):
     monkeypatch.setattr(attribution, "_AVERAGED", 2)
     monkeypatch.setattr(outline, "_CARDS", 0)
+    monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)  # rounding would reorder close scores
     audit = ms.audit_cohort(cohort, image_size=32, **SMALL, **options)
     paragraph, cited = methods(audit)
     assert cited == cites and all(words in paragraph for words in [*said, "resnet18", "32 × 32", "synthetic"])
     audit.save_extras(tmp_path)
     model, test = ms.load_model(tmp_path / "model"), audit.predictions.query("split == 'test'")
     scores = model.predict(cohort.table.image[cohort.names().isin(test.image)])["1"]
-    assert model.origin.results[0].groups[0]["auc"] == pytest.approx(roc_auc_score(test.label == "1", scores), abs=0.01)
+    assert model.origin.results[0].groups[0]["auc"] == pytest.approx(roc_auc_score(test.label == "1", scores), abs=2e-3)
     text = card_text(tmp_path / "model")
     assert (
         "The remedy was for age alone" in text and f"of {test.patient.nunique()} patients" in text and "sex: " in text
