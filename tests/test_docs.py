@@ -273,6 +273,9 @@ def test_a_page(page, names, nih, slurm, mock, monkeypatch, tmp_path):
             code = code.replace(theirs, str(mine))
         if page.stem == "clusters":  # or a later recipe would find its models done
             monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path / f"cache{number}"))
+        if page.stem == "scan" and "scan_dir" in code:  # age stands for the first finding, and may rank too low here
+            first = pd.read_csv("results/shortcut_scan/findings.csv").name[0]
+            code = code.replace("attribute age", f"attribute {shlex.quote(first)}")
         with ExitStack() as background:
             if language == "python":
                 exec(code, names)
