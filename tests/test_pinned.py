@@ -5,6 +5,7 @@ A change that is meant to move them goes in a commit of its own, which says why,
 """
 
 import json
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ import pytest
 import torch
 
 import medmicn_short as ms
+from medmicn_short.audit import sweep
 
 PINNED = Path(__file__).with_name("pinned.json")
 
@@ -21,10 +23,18 @@ def phantom():
     return ms.load_cohort("phantom", task="effusion", patients=300, association=2)
 
 
+def leading_svd(*arguments):
+    """Four principal components. The later ones nearly tie, so rounding turns them into each other."""
+    left, singular, right = signed_svd(*arguments)
+    return left[:, :4], singular[:4], right[:, :4]
+
+
 def audit():
-    result = ms.audit_cohort(phantom(), image_size=64, n_scales=5, n_seeds=2, cross_fit=False, device="cpu")
-    auc = result.models.auc[result.models.kept]  # a model that its scale has wrecked magnifies any rounding
-    return {"auc": auc, "scores": result.predictions.score[:20], "kept": result.models.kept}
+    """Training is brief, because each step magnifies rounding: after 400, it is as large as a real change."""
+    brief = partial(sweep.SweepConfig, steps=30)
+    with patch.object(sweep, "SweepConfig", brief), patch("torch.svd_lowrank", leading_svd):
+        result = ms.audit_cohort(phantom(), image_size=64, n_scales=5, n_seeds=2, cross_fit=False, device="cpu")
+    return {"auc": result.models.auc, "scores": result.predictions.score[:20], "kept": result.models.kept}
 
 
 def classifier():
@@ -41,7 +51,8 @@ def labelling():
 
 
 JOBS = [audit, classifier, labelling]
-TOLERANCE = {audit: 0.015, classifier: 0.002, labelling: 0.002}  # AVX2 and AVX-512 differ by 0.006, 0.0001 and 0
+# Rounding moves these by 0.0005 at most. A learning rate that is 10% higher moves the audit's by 0.03.
+TOLERANCE = {audit: 0.005, classifier: 0.002, labelling: 0.002}
 
 
 def signed_svd(*arguments, svd=torch.svd_lowrank):
