@@ -30,6 +30,7 @@ from ..report.commands import record_call, recorded_call
 from ..report.evaluation import classifier_outline, classifier_summary, example_cards
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.page import Section
+from ..report.risks import RiskCheck, check_risks
 from ..training.records import record_results
 from ..training.saving import seen_patients
 
@@ -41,7 +42,7 @@ class Evaluation(Report):
     model: Classifier
     cohort: Cohort
     assessment: Assessment
-    predictions: pd.DataFrame  # image, patient, split, label, predicted, its probability, and p_<class>
+    predictions: pd.DataFrame  # image, patient, split, label, predicted, its probability, p_<class>, risk_<class>
     provenance: dict[str, Any]
     subgroups: Subgroups | None = None
     images: pd.DataFrame | None = None  # as in `image_records.csv`
@@ -51,7 +52,15 @@ class Evaluation(Report):
         measured = {name: getattr(self.assessment, name) for name in ("concepts", "interventions", "pointing")}
         groups = {"groups": self.subgroups.table} if self.subgroups else {}
         images = {} if self.images is None else {IMAGE_RECORDS: self.images}
-        return {"predictions": self.predictions, "rules": self.model.rules, **measured, **groups, **images}
+        rules = {"rules": self.model.rules, "rule_evidence": self.model.rule_evidence}
+        risks = {"reliability": self.risks.after} if self.risks else {}
+        return {"predictions": self.predictions, **rules, **measured, **risks, **groups, **images}
+
+    @cached_property
+    def risks(self) -> RiskCheck | None:
+        """How the calibration, threshold and flag did on the test patients, if the model has them."""
+        record, test = self.model.origin.risks, self.predictions[self.predictions.split == "test"]
+        return check_risks(record, test, self.model.classes) if record and "unfamiliar" in test else None
 
     def save_extras(self, folder: Path) -> None:
         self.model.save(folder / "model")
@@ -60,26 +69,34 @@ class Evaluation(Report):
     def summary(self) -> dict[str, Any]:
         model = self.model
         found = classifier_summary(model.network.design, model.origin, self.cohort, self.assessment, self.subgroups)
-        return to_jsonable(found | {"provenance": self.provenance})
+        return to_jsonable(found | (self.risks.summary if self.risks else {}) | {"provenance": self.provenance})
 
     @cached_property
     def sections(self) -> list[Section]:
         model, cohort, design = self.model, self.cohort, self.model.network.design
-        rules = [rules_section(model.rules, cohort, design, model.tie_order)] if len(model.rules) else []
+        table, folds = model.rule_evidence if model.origin.rule_evidence else model.rules, model.origin.risks
+        images = "out-of-fold" if folds and folds.source == "folds" else "validation"
+        rules = [rules_section(table, cohort, design, model.tie_order, images)] if len(table) else []
         cards = example_cards(lambda path: model.explain(path).plot, cohort, self.predictions)
         measured = self.assessment, rules, cards, self.subgroups, self.predictions
-        outline = classifier_outline(design, model.origin, cohort, *measured, recorded_call(self.provenance))
+        outline = classifier_outline(
+            design, model.origin, cohort, *measured, recorded_call(self.provenance), self.risks
+        )
         tested, spec = list(self.subgroups.findings if self.subgroups else ()), model.network.backbone.spec
         methods = classifier_methods(design, spec, model.origin, cohort, tested, self.provenance)
         return [*outline, provenance_section(self.provenance), methods]
 
 # %% ../../nbs/api/evaluation.ipynb #ff3cd6ca
-def _with_results(model: Classifier, cohort: Cohort, y_proba: np.ndarray, groups: Subgroups) -> Classifier:
+def _with_results(
+    model: Classifier, cohort: Cohort, y_proba: np.ndarray, groups: Subgroups, pointing: pd.DataFrame
+) -> Classifier:
     """`model`, which now remembers this test in the place of any earlier one on the same cohort."""
     seen = seen_patients(model.origin.patients, cohort) & (cohort.table.split == "test")
     new = record_results(cohort, y_proba, cohort.table.patient[seen].nunique(), groups.table)
     results = {result.data_hash: result for result in [*model.origin.results, new]}
-    return Classifier(model.network, model.origin.model_copy(update={"results": list(results.values())}))
+    scored = [*model.origin.pointing, *([] if seen.any() else to_jsonable(pointing.to_dict("records")))]
+    latest = {"results": list(results.values()), "pointing": list({row["finding"]: row for row in scored}.values())}
+    return Classifier(model.network, model.origin.model_copy(update=latest))
 
 
 @plan(EVALUATION_STEPS)
@@ -110,5 +127,5 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     settings = {"dataset": cohort.name, "backbone": spec.name, "image_size": spec.image_size} | model.origin.plan
     record = provenance(settings, cohort.fingerprint(), network.device, started)
     record_call(record, "ms.evaluate_classifier", {}, ["model", "cohort"])
-    model, images = _with_results(model, cohort, y_proba.T, groups), record_images(cohort)
+    model, images = _with_results(model, cohort, y_proba.T, groups, assessment.pointing), record_images(cohort)
     return Evaluation(model, cohort, assessment, predictions, record, groups if cohort.attributes else None, images)

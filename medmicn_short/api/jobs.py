@@ -17,9 +17,12 @@ from pydantic import PrivateAttr
 from medmicn_short.api.configs import (
     EVALUATION_STEPS,
     FAIRNESS_STEPS,
+    FINAL_STEP,
+    FOLD_STEPS,
     TRAINING_STEPS,
     ClassifierConfig,
     FairnessConfig,
+    FoldsConfig,
     LabellingConfig,
     ScanConfig,
     labelling_steps,
@@ -48,6 +51,7 @@ from ..data.findings import saved_findings, with_findings
 from ..data.scores import read_score_table
 
 if TYPE_CHECKING:
+    from medmicn_short.api.cross_validation import CrossValidation
     from medmicn_short.api.evaluation import Evaluation
     from medmicn_short.api.fairness import Fairness
     from medmicn_short.api.labelling import Labelling
@@ -153,7 +157,7 @@ class ShortSweep(AuditConfig, _CheckpointJob):
             return self.deliver(audit_model(model, cohort, weights=weights, **options), started)
 
 # %% ../../nbs/api/jobs.ipynb #60dd10d6
-class TrainMicn(ClassifierConfig, Job):
+class TrainMicn(FoldsConfig, ClassifierConfig, Job):
     """The parameters of `train_micn.ipynb`."""
 
     first = ("table", "task", "concepts")
@@ -165,13 +169,24 @@ class TrainMicn(ClassifierConfig, Job):
         return self.attributes or []
 
     def own_steps(self) -> Sequence[str]:
-        return [*TRAINING_STEPS, *EVALUATION_STEPS]
+        return [*FOLD_STEPS, FINAL_STEP] if self.folds else [*TRAINING_STEPS, *EVALUATION_STEPS]
 
-    def run(self) -> "Evaluation":
+    def check(self) -> None:
+        super().check()
+        if self.repeats > 1 and not self.folds:
+            raise InputError("`repeats` is for a cross-validation. Give `folds` too, such as 5.")
+        if self.sensitivity and self.specificity:
+            raise InputError("One threshold cannot fix both. Give `sensitivity` or `specificity`.")
+
+    def run(self) -> "Evaluation | CrossValidation":
         """Train, evaluate, and save to `out_dir`."""
         with self.working() as (cohort, started):
-            from medmicn_short.api.classifier import train_classifier
+            if self.folds:
+                from medmicn_short.api.cross_validation import cross_validate
+
+                return self.deliver(cross_validate(cohort, **self.arguments_of(cross_validate)), started)
             from medmicn_short.api.evaluation import evaluate_classifier
+            from medmicn_short.api.training import train_classifier
 
             model = train_classifier(cohort, **self.arguments_of(train_classifier))
             with safekeeping(self.out_dir, self.shareable) as place:

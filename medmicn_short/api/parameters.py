@@ -62,7 +62,11 @@ class DataConfig(Config):
     )
     image: str | None = option(None, "table", "Your table's column of image paths. The default is `image`.")
     patient: str | None = option(None, "table", "Its column of patients. The default is one with a usual name.")
-    mask: str | None = option(None, "table", "Its column of mask images.")
+    mask: str | None = option(
+        None,
+        "table",
+        "Its column of mask images or boxes, or four columns as `x,y,w,h`. For a concept, `ulcer=COLUMN`.",
+    )
     from_header: NameList = option(None, "table", "Any of `age`, `sex` and `patient`, to be read from DICOM files.")
     window: str | tuple[float, float] | None = option(
         None,

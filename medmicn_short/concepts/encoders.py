@@ -18,7 +18,8 @@ from ..core.files import digest
 from ..core.settings import cache_folder, fast_dtype, mixed_precision, seeded
 from ..data.images import read_squares, square_batches
 from ..models.backbones import Backbone, BackboneSpec
-from ..training.features import augmented, batch_size_for, cached_rows, weights_digest
+from ..training.features import batch_size_for, cached_rows, weights_digest
+from ..training.feeding import augmented
 
 # %% ../../nbs/concepts/encoders.ipynb #24ed1070
 class Encoder(nn.Module):

@@ -29,6 +29,8 @@ GROUPS = {
     "remedy": "The remedy",
     "model": "The model",
     "training": "Training",
+    "testing": "Cross-validation",
+    "use": "Use on new patients",
     "concepts": "Which concepts",
     "labelling": "Labelling, by prompts or from examples",
     "backbone": "The backbone",

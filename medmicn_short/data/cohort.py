@@ -17,7 +17,8 @@ import pandas as pd
 
 from ..core.errors import InputError, Private, counted, format_list, naming_errors, normalise_name
 from ..core.files import digest, file_digest
-from .locate import folder_table, locate_images, locate_masks, with_headers
+from .locate import folder_table, locate_images, with_headers
+from .masks import MaskSpec, locate_masks
 from .pixels import DEFAULT_SCALING, PixelScaling, Window, choose_scaling
 from .row_filter import filter_columns, filter_rows
 from .rows import Roles, other_columns, parse_rows, read_rows
@@ -94,7 +95,7 @@ def _table_cohort(
         if not roles.mask:
             return cohort
         kept = paths.isin(cohort.table.image)
-        masks, unmasked = locate_masks(cohort.task, cells[roles.mask][kept], paths[kept], start)
+        masks, unmasked = locate_masks(roles.mask, cells[kept], paths[kept], start, cohort.task, cohort.concepts)
         return replace(cohort, masks=masks, notes=(*cohort.notes, *unmasked))
 
 # %% ../../nbs/data/cohort.ipynb #9c217fe5
@@ -113,7 +114,7 @@ def from_table(
     seed: int = 0,
     from_header: Sequence[str] = (),
     blank: str | None = None,
-    mask: str | None = None,
+    mask: MaskSpec | None = None,
     where: str | None = None,
     window: Window = None,
     bit_depth: int | None = None,
@@ -140,8 +141,8 @@ def from_table(
         Fixes the split. With no `split`, the patients go 60/10/30 to train, val and test.
     from_header : list of str
         Any of "age", "sex" and "patient", to be taken from DICOM files.
-    mask : str, optional
-        A column of mask images, which show where the finding is.
+    mask : str or dict, optional
+        Where the finding is: a column of mask images or boxes, or "x,y,w,h". For a concept, {"ulcer": column}.
     where : str, optional
         A filter on the rows, such as "view == 'PA' and age >= 18".
     window, bit_depth : optional

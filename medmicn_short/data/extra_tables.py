@@ -18,7 +18,8 @@ from ..core.files import digest, write_json
 from ..core.results import named_copy
 from .cells import bad_cells, one_spelling
 from .cohort import Cohort
-from .locate import locate_images, locate_masks, name_key
+from .locate import locate_images, name_key
+from .masks import MaskSpec, locate_masks
 from .pixels import choose_scaling
 from medmicn_short.data.rows import (
     Roles,
@@ -143,7 +144,8 @@ def _test_cohort(
         if (numeric := pd.api.types.is_numeric_dtype(cohort.table[name])) != pd.api.types.is_numeric_dtype(rows[name]):
             raise InputError(f"'{name}' is numbers in one table and text in the other. Write both alike.")
         rows[name] = rows[name] if numeric else _spelt_as(rows[name], cohort.table[name].dropna().unique())
-    masks, unmasked = locate_masks(cohort.task, cells[roles.mask], paths, root) if roles.mask else (None, [])
+    findings = cohort.task, cohort.concepts
+    masks, unmasked = locate_masks(roles.mask, cells, paths, root, *findings) if roles.mask else (None, [])
     notes = [type(note)(f"The test table: {note}") for note in notes + found + parsed + unmasked]  # Private stays so
     written = dict(zip(paths, cells[roles.image], strict=True))
     others = pd.concat([cohort.other_columns, other_columns(cells, paths, roles)]).fillna("")
@@ -159,7 +161,7 @@ def with_test_table(
     *,
     image: str = "image",
     patient: str | None = None,
-    mask: str | None = None,
+    mask: MaskSpec | None = None,
     where: str | None = None,
     blank: str | None = None,
 ) -> Cohort:

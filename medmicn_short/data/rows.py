@@ -17,6 +17,7 @@ import pandas as pd
 
 from ..core.errors import InputError, Private, counted, format_list, normalise_name, validate_choice
 from .cells import bad_cells, findings_in, has_finding, is_missing, locate_finding, split_findings
+from .masks import MaskSpec, mask_columns
 from .row_filter import filter_columns, filter_rows
 from .tables import find_column, name_columns, read_cells, source_name, totals_rows
 from .values import MAX_CONCEPTS, order_classes, parse_attribute, parse_concept, parse_labels
@@ -107,15 +108,16 @@ class Roles:
     split: str | None = None
     attributes: Sequence[str] = ()
     concepts: Sequence[str] = ()
-    mask: str | None = None
+    mask: MaskSpec | None = None
     finding: str | None = None  # the task, if it is one of the findings that the label column names
     found_patient: bool = False  # whether we chose the patient column, and not the user
 
     @property
     def columns(self) -> list[str]:
         """All the columns that have a role."""
-        single = filter(None, [self.image, self.label, self.patient, self.split, self.mask])
-        return [*single, *self.attributes, *self.concepts]
+        single = filter(None, [self.image, self.label, self.patient, self.split])
+        masks = dict.fromkeys(column for columns in mask_columns(self.mask).values() for column in columns)
+        return [*single, *masks, *self.attributes, *self.concepts]
 
     def completed(self, cells: pd.DataFrame) -> "Roles":
         """These roles, with the patient and the split taken from columns with usual names where they are not given."""

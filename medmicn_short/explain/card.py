@@ -6,7 +6,7 @@
 __all__ = ['Card', 'explain_image']
 
 # %% ../../nbs/explain/card.ipynb #b527ed84
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from ..data.images import read_image
 from .rules import literal_texts, rule_text
 from .saliency import Target, saliency_maps
 from ..models.network import Network
-from ..training.features import image_vectors
+from ..training.feeding import describe_images
 
 # %% ../../nbs/explain/card.ipynb #309a7a64
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,6 +40,8 @@ class Card:
         Whether it holds outright on this image.
     class_map, literal_maps : tensor, and dict of tensors
         `saliency` and `concept_saliency` as squares of the model's size.
+    unfamiliar : bool
+        Whether the image is unlike the training images.
     """
 
     image: Tensor
@@ -50,6 +52,7 @@ class Card:
     rule_holds: bool
     class_map: Tensor
     literal_maps: dict[str, Tensor]
+    unfamiliar: bool = field(default=False, kw_only=True)
 
     def _stretched(self, square: Tensor) -> np.ndarray:
         return F.interpolate(square[None, None], self.image.shape[1:], mode="bilinear")[0, 0].numpy()
@@ -67,7 +70,8 @@ class Card:
 # %% ../../nbs/explain/card.ipynb #b3312fbb
 def explain_image(network: Network, path: str | Path, imposed: Tensor | None = None) -> Card:
     """The card of one image, with any concepts (1, concepts) imposed on the decision."""
-    design, output = network.design, network.head.infer(image_vectors(network, [path]), imposed)
+    design, (f, summary) = network.design, describe_images(network, [path])
+    output = network.head.infer(f, imposed)
     square, index = network.backbone.read([path]), int(output.logits.argmax())
     signs = [] if output.rule is None else output.rule[0].tolist()
     return Card(
@@ -82,4 +86,5 @@ def explain_image(network: Network, path: str | Path, imposed: Tensor | None = N
             words: saliency_maps(network, square, Target(concept, signs[concept]))[0]
             for concept, words in literal_texts(signs, design.concepts).items()
         },
+        unfamiliar=network.familiarity is not None and bool(network.familiarity(summary) > 1),
     )

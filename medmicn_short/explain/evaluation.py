@@ -17,7 +17,7 @@ from ..core.progress import begin
 from ..data.cohort import Cohort
 from .assessment import Assessment, assess
 from ..models.network import Network
-from ..training.features import image_vectors
+from ..training.feeding import describe_images
 from ..training.saving import ModelMetadata, seen_patients
 
 # %% ../../nbs/explain/evaluation.ipynb #f94e59d8
@@ -29,11 +29,17 @@ def measure_network(network: Network, origin: ModelMetadata, cohort: Cohort) -> 
     classes, table = network.design.classes, cohort.table
     if set(cohort.classes) != set(classes):
         raise InputError(f"The model knows {format_list(classes)}, but the cohort has {format_list(cohort.classes)}.")
-    cohort, f = replace(cohort, classes=classes), image_vectors(network, table.image.tolist(), cached=True)
+    cohort, (f, summaries) = (
+        replace(cohort, classes=classes),
+        describe_images(network, table.image.tolist(), cached=True),
+    )
     begin("Measuring the classifier", bar=False)
-    y_proba, test = network.head.infer(f).logits.softmax(1).cpu().numpy(), (table.split == "test").to_numpy()
+    y_proba, test = network.head.infer(f).logits.double().softmax(1).cpu().numpy(), (table.split == "test").to_numpy()
     predictions = cohort.listed().assign(predicted=np.array(classes)[y_proba.argmax(1)], probability=y_proba.max(1))
     predictions[[f"p_{name}" for name in classes]] = y_proba
+    if origin.risks and network.familiarity:
+        predictions[[f"risk_{name}" for name in classes]] = origin.risks.calibration(y_proba)
+        predictions["unfamiliar"] = (network.familiarity(summaries) > 1).cpu().numpy()
     if (seen := seen_patients(origin.patients, cohort) & test).any():
         note = counted(table.patient[seen].nunique(), f"test patient[s] [has|have] {SEEN}")
         cohort = replace(cohort, notes=(*cohort.notes, note))

@@ -18,6 +18,7 @@ from torchvision.transforms.v2.functional import gaussian_blur
 
 from ..models.baselines import BlackBox, Output
 from ..models.network import Network
+from ..models.spatial import SpatialNeck
 
 # %% ../../nbs/explain/saliency.ipynb #3bcab577
 @dataclass(frozen=True)
@@ -56,6 +57,23 @@ def _detail(network: Network, images: Tensor, target: Target) -> Tensor:
     parts = method.attribute(images.expand(-1, 3, -1, -1), network.typical_image, n_steps=4, method="riemann_middle")
     return gaussian_blur(parts.sum(1, keepdim=True).abs(), [2 * round(3 * sigma) + 1] * 2, [sigma] * 2)
 
+# %% ../../nbs/explain/saliency.ipynb #11f6d869
+def _pooled_shares(network: Network, neck: SpatialNeck, levels: tuple[Tensor, ...], target: Target) -> Tensor:
+    """Each place's share in the target's evidence: (n, 1, size, size)."""
+    local, maps = neck.maps(neck.pool(levels))
+    weights = maps.new_zeros(maps.shape[:2])
+    if target.sign or network.design.has_bypass:
+        weights[:, 1 + target.index if target.sign else 0] = 1
+    else:
+        f = neck.read(local, maps).detach().requires_grad_()
+        weights[:, 1:] = torch.autograd.grad(target(network.head(f)).sum(), f)[0][
+            :, -len(network.design.concepts) :
+        ].abs()
+        weights /= weights.amax(1, keepdim=True).clamp_min(1e-38)
+    used = weights.any(0) | (torch.arange(weights.shape[1]) == 0).to(maps.device)
+    fine = F.interpolate(maps.detach()[:, used], network.backbone.spec.image_size, mode="bicubic")
+    return (weights[:, used, None, None] * fine.flatten(2).softmax(2).view_as(fine)).sum(1, keepdim=True)
+
 # %% ../../nbs/explain/saliency.ipynb #892e188e
 def _whole_maps(maps: Tensor, network: Network) -> Tensor:
     """Maps (n, size, size) of the network's window, padded to the whole image, each with a peak of 1."""
@@ -81,7 +99,10 @@ def saliency_maps(network: Network, squares: Tensor, target: Target) -> Tensor:
         with torch.no_grad():
             levels = tuple(network.backbone.levels(images))
         with torch.enable_grad():
-            product = evidence_maps(network, levels, target) * _detail(network, images, target)
+            if isinstance(network.neck, SpatialNeck):
+                product = _pooled_shares(network, network.neck, levels, target)
+            else:
+                product = evidence_maps(network, levels, target) * _detail(network, images, target)
         maps.append(product[:, 0].detach().float().cpu())
     return _whole_maps(torch.cat(maps), network)
 

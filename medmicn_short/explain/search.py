@@ -22,7 +22,7 @@ from .rules import rule_firings, rule_text
 from ..metrics.subgroups import BANDS
 from ..models.baselines import Output
 from ..models.network import Network
-from ..training.features import image_vectors
+from ..training.feeding import image_vectors
 from ..training.saving import ModelMetadata, seen_patients
 
 # %% ../../nbs/explain/search.ipynb #9ae4857c

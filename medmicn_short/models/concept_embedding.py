@@ -8,7 +8,7 @@ __all__ = ['EMBEDDING', 'regroup', 'ConceptEmbedding']
 # %% ../../nbs/models/concept_embedding.ipynb #23ff02a0
 from torch import Tensor, nn
 
-from .baselines import impose
+from .concept_layout import PLAIN_LAYOUT, ConceptLayout, impose
 from .stacked import ONE_MODEL, ModelAxes, stacked_linear
 
 # %% ../../nbs/models/concept_embedding.ipynb #1cfbb8f0
@@ -29,16 +29,24 @@ class ConceptEmbedding(nn.Module):
         self.states = nn.Sequential(models.linear(features, concepts * 2 * size))  # stored as `states.0`
         self.score = models.linear(2 * size, 1)
 
-    def embed(self, f: Tensor, imposed: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
-        """From (..., features, n): logits and scores (..., concepts, n), and embeddings (..., size, concepts, n)."""
+    def _states(self, f: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         stored_weight, stored_bias = self.states.parameters()
         weight, bias = regroup(stored_weight, -2, self.concepts), regroup(stored_bias, -1, self.concepts)
         states = stacked_linear(f, weight, bias, nn.functional.leaky_relu_).unflatten(-2, (-1, self.concepts))
-        logits = self.score(states.flatten(-2)).view_as(states.select(-3, 0))
-        scores, (present, absent) = impose(logits, imposed), states.chunk(2, -3)
+        present, absent = states.chunk(2, -3)
+        return self.score(states.flatten(-2)).view_as(states.select(-3, 0)), present, absent
+
+    def embed(self, f: Tensor, imposed: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+        """From (..., features, n): logits and scores (..., concepts, n), and embeddings (..., size, concepts, n)."""
+        logits, present, absent = self._states(f)
+        scores = impose(logits, imposed)
         return logits, scores, absent.lerp(present, scores.unsqueeze(-3))
 
-    def forward(self, f: Tensor, imposed: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(
+        self, f: Tensor, imposed: Tensor | None = None, layout: ConceptLayout = PLAIN_LAYOUT
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """For one model: rows (n, features) to logits and scores (n, concepts) and embeddings (n, concepts, size)."""
-        logits, scores, embeddings = self.embed(f.T, None if imposed is None else imposed.T)
-        return logits.T, scores.T, embeddings.permute(2, 1, 0)
+        f, pooled = layout.split(f)
+        raw, present, absent = self._states(f.T)
+        logits, scores = layout.score(raw.T if pooled is None else pooled, imposed)
+        return logits, scores, absent.lerp(present, scores.T[None]).permute(2, 1, 0)

@@ -38,10 +38,13 @@ class DCR(Head):
         return (truth + 1e-30).log(), None
 
     def forward(self, f: Tensor, imposed: Tensor | None = None) -> Output:
-        concept_logits, concepts, embeddings = self.embedding(f, imposed)
-        truth, rules = self.reasoner(concepts, embeddings)
-        logits, bypass = self.decide(f, embeddings, truth)
-        rule = rules[torch.arange(len(f)), :, logits.argmax(1)]
+        concept_logits, concepts, embeddings = self.embedding(f, imposed, self.layout)
+        usable = self.layout.usable(concepts.shape[1])
+        truth, rules = self.reasoner(concepts[:, usable], embeddings[:, usable])
+        kept, rule = torch.zeros_like(embeddings), rules.new_zeros(concepts.shape)
+        kept[:, usable] = embeddings[:, usable]
+        logits, bypass = self.decide(self.layout.split(f)[0], kept, truth)
+        rule[:, usable] = rules[torch.arange(len(f)), :, logits.argmax(1)]
         return Output(logits, concept_logits, concepts, truth, truth > 0.5, rule, bypass)
 
 # %% ../../nbs/models/micn.ipynb #9020a974

@@ -18,8 +18,11 @@ from torch.nn import functional as F
 from ..core.settings import seeded
 from .backbones import GRID_CELLS, Backbone, pool_grid
 from .baselines import BlackBox, Bottleneck, Head, Output
+from .concept_layout import ConceptLayout
+from .familiarity import Familiarity
 from .micn import DCR, Fused
 from .rulebook import Rulebook
+from .spatial import SpatialNeck
 
 # %% ../../nbs/models/network.ipynb #f6634959
 _FIT_ROWS = 8192
@@ -116,8 +119,22 @@ class ModelConfig:
     tnorm: str = "godel"
     ensemble: int = 0  # for a model from an audit, how many of its small networks stand side by side
     offset: float = 0.0  # for a rulebook from an audit, the log odds that its threshold adds to the positive class
+    spatial: bool = False  # whether the neck is a `SpatialNeck`
+    exclusive: tuple[tuple[str, ...], ...] = ()  # groups of concepts, of each of which an image has exactly one
+    set_aside: tuple[str, ...] = ()  # concepts that are scored, but take no part in the decision
+
+    @property
+    def has_bypass(self) -> bool:
+        """Whether the decision reads the image's features, and not only the concepts."""
+        return self.head in ("fused", "blackbox")
 
     def make_head(self) -> Head:
+        head, position = self._plain_head(), self.concepts.index
+        groups = [list(map(position, group)) for group in self.exclusive]
+        head.layout = ConceptLayout(groups, list(map(position, self.set_aside)), self.spatial * len(self.concepts))
+        return head
+
+    def _plain_head(self) -> Head:
         sizes = WIDTH, len(self.concepts), len(self.classes)
         if self.head in ("fused", "dcr"):
             return (Fused if self.head == "fused" else DCR)(*sizes, self.semantics, self.tnorm)
@@ -125,7 +142,7 @@ class ModelConfig:
             return BlackBox(WIDTH, len(self.classes))
         return Rulebook(*sizes, self.offset) if self.head == "rulebook" else Bottleneck(*sizes)
 
-# %% ../../nbs/models/network.ipynb #32550ef6
+# %% ../../nbs/models/network.ipynb #0abb0e7c
 def _set_depth(backbone: Backbone, depth: str) -> None:
     backbone.requires_grad_(depth != "head")
     if depth == "stage":
@@ -137,18 +154,24 @@ def _set_depth(backbone: Backbone, depth: str) -> None:
         ):
             parameter.requires_grad_(gradient is None)
 
-
+# %% ../../nbs/models/network.ipynb #9b939c25
 class Network(nn.Module):
     """Images (n, 1 or 3, size, size) in [0, 1] to an `Output`."""
 
     typical_image: Tensor
+    neck: FrozenNeck | TunedNeck | SpatialNeck
+    familiarity: Familiarity | None  # once it is trained
 
     def __init__(self, backbone: Backbone, design: ModelConfig) -> None:
         super().__init__()
         _set_depth(backbone, design.depth)
         self.backbone, self.design, self.head = backbone, design, design.make_head()
         frozen = design.depth == "head"
-        self.neck = FrozenNeck(backbone.channels, design.ensemble) if frozen else TunedNeck(backbone.channels)
+        if design.spatial:
+            self.neck = SpatialNeck(backbone.channels, len(design.concepts), WIDTH, frozen)
+        else:
+            self.neck = FrozenNeck(backbone.channels, design.ensemble) if frozen else TunedNeck(backbone.channels)
+        self.register_module("familiarity", None)
         self.to(self.device).eval()
         self.remember_typical(backbone.mean.new_zeros(1, 1, backbone.spec.image_size, backbone.spec.image_size))
 

@@ -17,6 +17,7 @@ from ..metrics.error_tests import MIN_PATIENTS
 from ..metrics.intervals import percent_decimals
 from ..models.backbones import BackboneSpec
 from ..models.network import ModelConfig
+from .cautions import map_cautions, threshold_sentences
 from .classifier_methods import model_sentences
 from medmicn_short.report.methods import (
     SPLIT_NAMES,
@@ -95,6 +96,11 @@ def _result_blocks(result: ResultRecord, origin: ModelMetadata) -> list[Block]:
     elif own:
         where = "held out from the cohort that it was trained on"
     tested = f"It was tested on {test.images:,} images of {test.patients:,} patients {where}."
+    if result.folds:
+        tested = f"Models made in the same way were cross-validated on {test.images:,} images of {test.patients:,} "
+        tested += (
+            f"patients, in {result.folds} folds. This one then learnt from them all, and has had no test of its own."
+        )
     seen = f" Caution: it may have been trained on {result.seen_patients:,} of them, which would flatter it."
     accuracy = f" Its accuracy, in percent, was {_percent(*result.accuracy)}."
     notes = ["Brackets hold 95% intervals, which count patients and not images."]
@@ -118,8 +124,19 @@ def _results_section(origin: ModelMetadata) -> Section:
     return Section("How well does it do?", blocks)
 
 # %% ../../nbs/report/model_card.ipynb #06df7a0d
+_CALIBRATED = (
+    "It flags images that are far from its training images. One that is not flagged may still be unfit for it.",
+    "Its calibrated risks hold only where each class is as common as in its training cohort.",
+)
+_UNCALIBRATED = (
+    "It answers for any image, even one of the wrong kind, and gives no warning.",
+    "Its probabilities were not calibrated. Do not read them as a patient's risk.",
+)
+
+
 def _limits(design: ModelConfig, origin: ModelMetadata) -> list[str]:
     audited, remedied = origin.plan.get("attribute"), "mitigate" in origin.plan
+    weak = sum(row["weak"] for row in origin.rule_evidence)
     depending = {
         "It learnt from synthetic images, and says nothing about patients.": origin.synthetic,
         AUTOMATIC: origin.automatic_concepts,
@@ -134,8 +151,11 @@ def _limits(design: ModelConfig, origin: ModelMetadata) -> list[str]:
     return [
         *(limit for limit, holds in depending.items() if holds),
         "It may do worse at another hospital, on another scanner, or in a group that is not listed here.",
-        "It answers for any image, even one of the wrong kind, and gives no warning.",
-        "Its probabilities were not calibrated. Do not read them as a patient's risk.",
+        *(_CALIBRATED if origin.risks else _UNCALIBRATED),
+        *threshold_sentences(origin.risks),
+        *map_cautions(origin),
+        *[f"Weak rules: {weak} of its {len(origin.rule_evidence)}. `rule_evidence` says why."] * bool(weak),
+        *origin.notes,
     ]
 
 # %% ../../nbs/report/model_card.ipynb #649060f4

@@ -20,7 +20,8 @@ from ..models.backbones import Backbone, BackboneSpec
 from ..models.ensemble import Stack
 from ..models.network import WIDTH, ModelConfig, Network
 from .batched import SweepConfig
-from .features import batch_size_for, training_vectors
+from .features import batch_size_for
+from .feeding import training_vectors
 from .loop import make_scaler, train_steps, warmup_cosine
 from .losses import attribute_loss, attribute_targets, clinical_loss, clinical_outputs
 from .trainer import TrainConfig, make_train_config

@@ -63,6 +63,7 @@ class ResultRecord(BaseModel):
     accuracy: list[float | None]  # with the ends of its 95% interval
     groups: list[dict[str, Any]]  # rows of the subgroup table, without intersections
     groups_left_out: int
+    folds: int = 0  # if the figures are those of a cross-validation
 
 
 def record_results(

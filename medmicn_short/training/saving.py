@@ -30,8 +30,10 @@ from ..data.cohort import Cohort
 from ..data.locate import header_patient
 from ..data.pixels import PixelScaling
 from ..models.backbones import Backbone, BackboneSpec
+from ..models.familiarity import Familiarity
 from ..models.network import ModelConfig, Network
 from .records import ResultRecord, TrainingRecord
+from .risks import RiskRecord
 from .trainer import snapshot
 
 # %% ../../nbs/training/saving.ipynb #7d3acf6d
@@ -105,8 +107,9 @@ def refuse_overlap(
     )
 
 # %% ../../nbs/training/saving.ipynb #bd636b3a
+# 4 had nothing after `results`, no familiarity, and no `spatial`, `exclusive` or `set_aside` in its design.
 # 3 had no `training` and no `results`; 2 no `scaling` and no `patients`; 1 no `ModelConfig.offset`, which reads as 0
-MODEL_FORMAT = 4
+MODEL_FORMAT = 5
 
 
 class ModelMetadata(BaseModel):
@@ -122,6 +125,11 @@ class ModelMetadata(BaseModel):
     patients: PatientRecord | None = None
     training: TrainingRecord | None = None
     results: list[ResultRecord] = []  # one for each cohort that it was tested on
+    risks: RiskRecord | None = None
+    rule_evidence: list[dict[str, Any]] = []  # rows of `measure_rules`
+    masks: dict[str, int] = {}  # how many of each finding taught its maps
+    pointing: list[dict[str, Any]] = []  # rows of `score_pointing`, on patients that it did not learn from
+    notes: list[str] = []  # what training did on its own
 
 
 class _Manifest(BaseModel):
@@ -184,6 +192,8 @@ def load_network(folder: Path) -> tuple[Network, ModelMetadata]:
         spec = replace(spec, scaling=PixelScaling(per_image=True))
     with seeded(0):
         network = Network(Backbone(spec, pretrained=False), manifest.design)
+    if known := {name.split(".")[1]: value for name, value in state.items() if name.startswith("familiarity.")}:
+        network.familiarity = Familiarity(**known)
     try:
         network.load_state_dict(
             _converted(state, network.backbone.network.renamed_weights) if spec.architecture else state

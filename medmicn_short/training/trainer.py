@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['HEAD_RATE', 'TRAINER_VERSION', 'TrainConfig', 'default_schedule', 'make_train_config', 'make_training_labels',
-           'Trainer', 'snapshot', 'Progress', 'save_checkpoint', 'resume', 'learn_typical', 'fit']
+           'Trainer', 'snapshot', 'Progress', 'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit']
 
 # %% ../../nbs/training/trainer.ipynb #86bc9771
 import json
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,9 +29,13 @@ from ..core.settings import cache_folder, fast_dtype, seeded
 from ..data.cohort import Cohort
 from ..models.adapters import NetworkAdapter
 from ..models.network import Network
-from .features import AUGMENTATIONS, training_vectors, weights_digest
+from ..models.rulebook import Rulebook, has_collapsed
+from ..models.spatial import SpatialNeck
+from .features import weights_digest
+from .feeding import AUGMENTATIONS, Feeder
 from .loop import make_scaler, train_steps, warmup_cosine
 from .losses import Loss, class_weights, concept_weights
+from .map_loss import TrainingMasks, map_loss
 
 # %% ../../nbs/training/trainer.ipynb #467fce44
 _DEFAULTS = {  # lambda_task, lambda_concept, lambda_rule and intervention_prob
@@ -55,6 +60,8 @@ class TrainConfig:
     intervention_prob: float
     augment: str
     seed: int
+    head_epochs: int = 0  # at the start, in which the backbone rests
+    lambda_mask: float = 0.1
 
     def as_stored(self) -> dict[str, Any]:
         """The settings under the keys that files use, where `intervention_prob` is `rehearsal`."""
@@ -82,6 +89,7 @@ def make_train_config(
         if value is not None and not value >= least:
             raise InputError(f"{name} must be positive, not {value}.")
     task, concept, rule, intervention_prob = _DEFAULTS[network.design.head]
+    concept = 3.0 if concept and getattr(network.design, "spatial", False) else concept
     concept = lambda_concept if concept and lambda_concept is not None else concept
     rule = lambda_rule if rule and lambda_rule is not None else rule
     if not (concept >= 0 and rule >= 0 and task + rule > 0):
@@ -117,18 +125,23 @@ _REVISION_ROWS = 8192
 class Trainer:
     """A network, its data and its optimiser."""
 
-    def __init__(self, network: Network, table: pd.DataFrame, config: TrainConfig) -> None:
+    def __init__(
+        self, network: Network, table: pd.DataFrame, config: TrainConfig, masks: TrainingMasks | None = None
+    ) -> None:
         self.network, self.config, self.scaler = network, config, make_scaler(network.device)
         self.train, self.val = (torch.tensor(np.flatnonzero(table.split == name)) for name in ("train", "val"))
         self.labels, self.concepts = make_training_labels(table, network)
-        self.vectors = training_vectors(network, table.image.tolist(), self.train, config.augment)
+        self.feeder, self.masks = Feeder(network, table.image.tolist(), self.train, config.augment), masks
         by_class = class_weights(self.labels[self.train], len(network.design.classes))
         by_concept = concept_weights(self.concepts[self.train])
         self.loss = Loss(config.lambda_task, config.lambda_concept, config.lambda_rule, by_class, by_concept)
         fresh = [*network.neck.parameters(), *network.head.parameters()]
-        tuned = [parameter for parameter in network.backbone.parameters() if parameter.requires_grad]
-        groups = [{"params": fresh, "lr": HEAD_RATE}, {"params": tuned, "lr": config.learning_rate}]
+        self.tuned = [parameter for parameter in network.backbone.parameters() if parameter.requires_grad]
+        groups = [{"params": fresh, "lr": HEAD_RATE}, {"params": self.tuned, "lr": config.learning_rate}]
         self.optimiser = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
+
+    def vectors(self, rows: Tensor) -> Tensor:
+        return self.network.neck(self.feeder(rows)[0])
 
     def step(self, rows: Tensor, done: float) -> tuple[float, Tensor]:
         """Learn from `rows`, with the share `done` of all steps behind. Gives the loss and the concept scores."""
@@ -142,16 +155,41 @@ class Trainer:
     def epoch(self, index: int) -> dict[str, float]:
         """Train for one epoch, and validate."""
         order, epochs = self.train[torch.randperm(len(self.train))], self.config.epochs
-        if index == 0:  # the first rules come from the labels
-            labelled = self.concepts[order]
+        labelled = self.concepts[order]
+        if index == 0:
             self.revise(order, torch.where(labelled.isnan(), labelled.nanmean(0), labelled))
         batches = order.tensor_split(math.ceil(len(order) / self.config.batch_size))
-        self.network.train()
-        train_loss, scores = _learn(self, batches, lambda n: (index + (n + 0.5) / len(batches)) / epochs)
-        self.revise(order, scores)
+        with _resting(self.tuned if index < self.config.head_epochs else []):
+            self.network.train()
+            train_loss, scores = _learn(self, batches, lambda n: (index + (n + 0.5) / len(batches)) / epochs)
+        if labelled.isnan().any():
+            self.revise(order, torch.where(labelled.isnan(), scores, labelled))
         return {"epoch": index + 1, "train_loss": train_loss} | _validate(self)
 
 # %% ../../nbs/training/trainer.ipynb #b5c299b2
+@contextmanager
+def _resting(parameters: Sequence[Tensor]) -> Iterator[None]:
+    for parameter in parameters:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in parameters:
+            parameter.requires_grad_(True)
+
+
+def _vectors_and_map_loss(trainer: Trainer, rows: Tensor) -> tuple[Tensor, Tensor | float]:
+    neck = trainer.network.neck
+    if not (trainer.masks and isinstance(neck, SpatialNeck)):
+        return trainer.vectors(rows), 0.0
+    outlined, masks, teaches = trainer.masks.draw(trainer.config.batch_size // 4)
+    masks = torch.cat([masks.new_zeros(len(rows), *masks.shape[1:]), masks])
+    pooled, masks = trainer.feeder(torch.cat([rows, outlined]), masks)  # one batch, so one normalisation
+    local, maps = neck.maps(pooled)
+    missed = map_loss(maps[len(rows) :], masks[len(rows) :], teaches)
+    return neck.read(local[: len(rows)], maps[: len(rows)]), trainer.config.lambda_mask * missed
+
+
 def _learn(trainer: Trainer, batches: Sequence[Tensor], done: Callable[[int], float]) -> tuple[float, Tensor]:
     """Take a step for each batch. Gives the mean loss, and the concept scores (n, concepts) that were used."""
     head, scores = trainer.network.head, []
@@ -159,9 +197,10 @@ def _learn(trainer: Trainer, batches: Sequence[Tensor], done: Callable[[int], fl
     def compute_loss(rows: Tensor) -> Tensor:
         concepts = trainer.concepts[rows]
         kept = (torch.rand(concepts.shape) >= trainer.config.intervention_prob).to(concepts.device)
-        output = head(trainer.vectors(rows), concepts.masked_fill(kept, torch.nan))
+        vectors, missed = _vectors_and_map_loss(trainer, rows)
+        output = head(vectors, concepts.masked_fill(kept, torch.nan))
         scores.append(output.concepts.detach())
-        return trainer.loss(output, trainer.labels[rows], concepts) + head.penalty()
+        return trainer.loss(output, trainer.labels[rows], concepts) + head.penalty() + missed
 
     losses = train_steps(trainer.optimiser, batches, compute_loss, lambda n: warmup_cosine(done(n)), trainer.scaler)
     return float(np.mean(losses)), torch.cat(scores)
@@ -172,7 +211,10 @@ def _validate(trainer: Trainer) -> dict[str, float]:
     head, val, labels = trainer.network.eval().head, trainer.val, trainer.labels[trainer.val]
     output = head(torch.cat([trainer.vectors(rows) for rows in val.split(trainer.config.batch_size)]))
     accuracy = (output.logits.argmax(1) == labels).float().mean().item()
-    return {"val_loss": trainer.loss(output, labels, trainer.concepts[val]).item(), "val_accuracy": accuracy}
+    measures = {"val_loss": trainer.loss(output, labels, trainer.concepts[val]).item(), "val_accuracy": accuracy}
+    if isinstance(head, Rulebook):
+        measures["collapsed"] = float(has_collapsed(output.logits.argmax(1), labels))
+    return measures
 
 # %% ../../nbs/training/trainer.ipynb #68f4ea3c
 def snapshot(tensors: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
@@ -220,12 +262,20 @@ def resume(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> Pr
             optimiser.state[parameter][key] = moment
     return Progress(history, under("best/"))
 
-# %% ../../nbs/training/trainer.ipynb #b9847e7e
-TRAINER_VERSION = 2  # part of the checkpoint's key; raise it when training changes
+# %% ../../nbs/training/trainer.ipynb #ce6fd092
+TRAINER_VERSION = 3  # part of the checkpoint's key; raise it when training changes
 
 
-def _epochs_since_best(progress: Progress) -> int:
-    return len(progress.history) - 1 - int(np.argmin([row["val_loss"] for row in progress.history] or [0]))
+def kept_epoch(history: Sequence[Mapping[str, float]]) -> int:
+    """The position of the epoch with the lowest validation loss. Those with a collapsed rulebook come last."""
+    ranks = [(row.get("collapsed", 0), row["val_loss"]) for row in history]
+    return ranks.index(min(ranks))
+
+
+def _should_stop(history: Sequence[Mapping[str, float]], config: TrainConfig) -> bool:
+    if not history or history[best := kept_epoch(history)].get("collapsed"):
+        return False
+    return len(history) - max(best + 1, config.head_epochs) >= max(3, config.epochs // 3)
 
 
 def learn_typical(network: Network, cohort: Cohort) -> None:
@@ -234,8 +284,8 @@ def learn_typical(network: Network, cohort: Cohort) -> None:
     sample = train.sample(min(128, len(train)), random_state=0).tolist()
     network.remember_typical(network.backbone.window(network.backbone.read(sample)))
 
-
-def fit(network: Network, cohort: Cohort, config: TrainConfig) -> pd.DataFrame:
+# %% ../../nbs/training/trainer.ipynb #52452436
+def fit(network: Network, cohort: Cohort, config: TrainConfig, masks: TrainingMasks | None = None) -> pd.DataFrame:
     """Train `network` in place, and leave it with the weights of its best epoch.
 
     Parameters
@@ -244,22 +294,26 @@ def fit(network: Network, cohort: Cohort, config: TrainConfig) -> pd.DataFrame:
     cohort : Cohort
         Its training images are learnt from, and its validation images choose the epoch. Test images are not read.
     config : TrainConfig
+    masks : TrainingMasks, optional
+        For a spatial neck. Their rows count among the images that are not for testing.
 
     Returns
     -------
     DataFrame
-        A row for each epoch: epoch, train_loss, val_loss and val_accuracy.
+        A row for each epoch: epoch, train_loss, val_loss, val_accuracy, and for a rulebook collapsed.
     """
     seen = cohort.keep(cohort.table.split != "test", "")
     _check(seen.table, network)
     settings = [TRAINER_VERSION, config.as_stored(), asdict(network.design), asdict(network.backbone.spec)]
-    key = digest(settings, weights_digest(network), str(fast_dtype(network.device)), seen.fingerprint())
+    taught = [part.numpy() for part in (masks.rows, masks.masks, masks.teaches)] if masks else []
+    key = digest(settings, weights_digest(network), str(fast_dtype(network.device)), seen.fingerprint(), *taught)
     begin("Preparing the images")
-    path, trainer = cache_folder() / "training" / f"{key}.safetensors", Trainer(network, seen.table, config)
-    progress = resume(path, network, trainer.optimiser)
+    path, trainer = cache_folder() / "training" / f"{key}.safetensors", Trainer(network, seen.table, config, masks)
+    learner = network if trainer.tuned else nn.ModuleDict({"neck": network.neck, "head": network.head})
+    progress = resume(path, learner, trainer.optimiser)
     begin("Training the classifier")
     for index in track(range(done := len(progress.history), config.epochs), "Training", unit="epoch", initial=done):
-        if _epochs_since_best(progress) >= max(3, config.epochs // 3):
+        if _should_stop(progress.history, config):
             break
         with seeded(int(digest(config.seed, index)[:8], 16)), torch.enable_grad():
             progress.history.append(trainer.epoch(index))
@@ -267,9 +321,9 @@ def fit(network: Network, cohort: Cohort, config: TrainConfig) -> pd.DataFrame:
             raise InputError(
                 f"Training diverged in epoch {index + 1}. Lower learning_rate from {config.learning_rate:g}."
             )
-        if _epochs_since_best(progress) == 0:
-            progress.best = snapshot(network.state_dict())
-        save_checkpoint(path, progress, network, trainer.optimiser)
-    network.load_state_dict(progress.best)
+        if kept_epoch(progress.history) == index:
+            progress.best = snapshot(learner.state_dict())
+        save_checkpoint(path, progress, learner, trainer.optimiser)
+    learner.load_state_dict(progress.best)
     learn_typical(network, seen)
     return pd.DataFrame(progress.history)
