@@ -12,6 +12,7 @@ import pandas as pd
 import pytest
 import timm
 from filelock import FileLock
+from PIL import Image
 from safetensors.torch import save_file
 from scipy.special import expit
 
@@ -87,5 +88,40 @@ def classifier_run(once, run_cells, tmp_path):
         table.to_csv(tmp_path / "labels.csv", sep=";", decimal=",", index=False)
         settings = {"depth": "head", "image_size": 64, "epochs": 3}
         run_cells("train_micn", table="labels.csv", task="diagnosis", concepts="<b>=haze$, nodule", **settings)
+
+    return once(make)
+
+
+def draw_lesions(folder, patients, seed=0):
+    """Synthetic scans, 96 by 64 pixels and two a patient, each with a lesion at any place. Most cancers have a halo."""
+    rng, (y, x), rows = np.random.default_rng(seed), np.mgrid[:64, :96], []
+    for number in range(2 * patients):
+        if number % 2 == 0:
+            malignant, age = rng.random() < 0.4, rng.integers(30, 80)
+        halo, shape = rng.random() < (0.9 if malignant else 0.03), rng.choice(["oval", "round", "tall"])
+        across, down = rng.integers(16, 80), rng.integers(13, 51)
+        wide, high = {"oval": (12, 5), "round": (9, 7), "tall": (6, 9)}[shape]
+        reach = np.hypot((x - across) / wide, (y - down) / high)
+        pixels = np.where(reach < 1, 20, np.where(halo & (reach < 1.35), 240, 120)) + rng.normal(0, 12, x.shape)
+        Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(folder / f"scan{seed}_{number}.png")
+        who = {"image": f"scan{seed}_{number}.png", "patient": f"P{seed}-{number // 2}", "age": age}
+        seen = {"halo": int(halo), "shape": shape, "calcified": int(number < 3)}
+        box = {"x": across - 16, "y": down - 13, "w": 32, "h": 26}
+        rows.append(who | {"dx": "malignant" if malignant else "benign"} | seen | box)
+    return pd.DataFrame(rows)
+
+
+@pytest.fixture
+def folds_run(once, run_cells, tmp_path):
+    """A cross-validated rulebook from a small table, in which half of the patients have boxes."""
+
+    def make():
+        table = draw_lesions(tmp_path, 75)
+        table.loc[table.index % 4 > 1, list("xywh")] = np.nan
+        table.to_csv(tmp_path / "labels.csv", sep=";", decimal=",", index=False)
+        data = {"table": "labels.csv", "task": "dx", "concepts": "halo,shape,calcified", "mask": "x,y,w,h"}
+        settings = {"head": "rulebook", "depth": "head", "image_size": 96, "stage": 2, "epochs": 20}
+        with pytest.warns(UserWarning, match="too few patients to promise 95% sensitivity"):
+            run_cells("train_micn", attributes="age", folds=3, sensitivity=0.95, **data, **settings)
 
     return once(make)

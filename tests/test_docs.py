@@ -52,6 +52,7 @@ def execute(input_path, output_path, parameters, **_):
     small |= {"splits": 1, "unlinked_splits": 0, "timed_rows": [300]}  # the zoo's
     if Path(input_path).stem == "train_micn" or "depth" in parameters:
         small["epochs"] = 1
+    small |= {"folds": 2} if "folds" in parameters else {}
     if not parameters.keys() & {"table", "dataset"}:
         small["patients"] = PATIENTS
     if "llm" in parameters:
@@ -81,6 +82,7 @@ def shrunk(monkeypatch, few_patterns):
     )
     monkeypatch.setattr(ms, "scan_shortcuts", partial(ms.scan_shortcuts, image_size=32))
     monkeypatch.setattr(ms, "label_concepts", partial(ms.label_concepts, image_size=32, keep_flagged=True))
+    monkeypatch.setattr(ms, "cross_validate", partial(ms.cross_validate, folds=2, image_size=32, epochs=5))
     monkeypatch.setattr(ms, "train_classifier", partial(ms.train_classifier, image_size=32, epochs=1))
 
 
@@ -227,6 +229,19 @@ def check_fairness(made):
 def check_images(made):
     stored = pydicom.dcmread(made.cohort.table.image[0]).pixel_array
     np.testing.assert_allclose(made.image[0], stored / 255, atol=0.005)
+
+
+def check_new_patients(made):
+    scores = pd.read_csv("scores.csv")
+    assert scores.image.tolist() == made.table.image.tolist() and {"likeliest", "unfamiliar"} <= set(scores)
+    np.testing.assert_allclose(made.model.predict(made.paths, calibrated=True)["1"], scores.risk_1[:2], atol=1e-4)
+    assert made.model.operating_point.specificity[0] >= 0.9
+
+
+def check_small_cohorts(made):
+    assert list(summary_in("train_micn")["models"]) == list(made.cv.summary["models"])
+    assert len(made.cv.predictions) == len(made.table)
+    assert "cross-validated" in Path("my_model/model_card.html").read_text(encoding="utf-8")
 
 
 def check_own_data(made):

@@ -126,6 +126,7 @@ def faults_of(browser, file):
         ("checkpoint_run", "report.html"),
         ("fairness_run", "report.html"),
         ("classifier_run", "report.html"),
+        ("folds_run", "report.html"),
     ],
 )
 def test_the_page_of_a_run(run, name, request, browser):

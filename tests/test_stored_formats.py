@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 import medmicn_short as ms
+from medmicn_short.api.cli import main
 from medmicn_short.training.saving import seen_patients
 
 STORED = Path(__file__).parent / "stored"
@@ -46,10 +47,28 @@ def test_a_saved_model_still_knows_its_patients():
 def test_a_new_model_records_its_training_under_the_stored_keys():
     cohort = ms.load_cohort("phantom", patients=60)
     model = ms.train_classifier(cohort, "blackbox", depth="head", image_size=32, epochs=1)
-    assert list(model.origin.plan) == list(ms.load_model(STORED / PER_IMAGE[0]).origin.plan)
+    assert set(model.origin.plan) >= set(ms.load_model(STORED / PER_IMAGE[0]).origin.plan)
 
 
 def test_a_model_with_a_card_predicts_as_it_did():
     model, then = ms.load_model(STORED / "model_4_with_card"), pd.read_csv(STORED / "model_4_with_card/expected.csv")
     np.testing.assert_allclose(answers(model, "phantom_*.png"), then, atol=2e-3)
     assert model.origin.training.data.splits["train"].patients == 120
+
+
+def test_a_spatial_model_with_a_threshold_answers_as_it_did():
+    model, then = ms.load_model(STORED / "model_5_spatial"), pd.read_csv(STORED / "model_5_spatial/expected.csv")
+    now = model.predict_table(paths := sorted(STORED.glob("phantom_*.png"))).join(model.concept_scores(paths))
+    np.testing.assert_allclose(now[list(then)].astype(float), then.astype(float), atol=2e-3)
+    assert model.operating_point.target == 0.9 and model.network.design.exclusive and model.origin.masks
+    assert model.rule_evidence.recurrence.notna().all() and model.origin.results[0].folds == 3
+
+
+def test_an_old_model_scores_new_images_and_says_what_it_lacks(tmp_path, capsys):
+    old, paths = STORED / "model_4_with_card", sorted(map(str, STORED.glob("phantom_*.png")))
+    assert main(["predict", str(old), *paths, "--out", str(tmp_path / "scores.csv")]) == 0
+    written, then = pd.read_csv(tmp_path / "scores.csv"), pd.read_csv(old / "expected.csv")
+    np.testing.assert_allclose(written.p_1, then["1"], atol=2e-3)
+    assert list(written) == ["image", "predicted", "p_0", "p_1"] and "cannot flag" in capsys.readouterr().out
+    with pytest.raises(ms.InputError, match="no calibration"):
+        ms.load_model(old).with_threshold(0.95)

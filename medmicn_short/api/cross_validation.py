@@ -81,7 +81,11 @@ def _sections(cv: "CrossValidation") -> list[Section]:
     cards = example_cards(lambda path: cv.fold_models[fold[path]].explain(path).plot, cohort, cv.predictions)
     suspects = rank_attributes(findings) or cohort.attributes
     step = "Test the saved model on another site's patients."
-    step += f" To learn whether this cohort teaches a shortcut by {suspects[0]}, run `short_sweep`." if suspects else ""
+    step += (
+        f" To learn whether this cohort teaches a shortcut by {suspects[0]}, run the shortcut audit."
+        if suspects
+        else ""
+    )
     rules = [rules_section(final, cohort, design, model.tie_order, "out-of-fold")] if len(final) else []
     data, limits = closing_sections(cohort, calibrated=True)
     counts = pd.crosstab(cohort.table.label, cv.predictions.fold).reindex(cohort.classes).set_axis(titles)

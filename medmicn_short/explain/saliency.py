@@ -72,7 +72,9 @@ def _pooled_shares(network: Network, neck: SpatialNeck, levels: tuple[Tensor, ..
         weights /= weights.amax(1, keepdim=True).clamp_min(1e-38)
     used = weights.any(0) | (torch.arange(weights.shape[1]) == 0).to(maps.device)
     fine = F.interpolate(maps.detach()[:, used], network.backbone.spec.image_size, mode="bicubic")
-    return (weights[:, used, None, None] * fine.flatten(2).softmax(2).view_as(fine)).sum(1, keepdim=True)
+    shares = (weights[:, used, None, None] * fine.flatten(2).softmax(2).view_as(fine)).sum(1, keepdim=True)
+    sigma = shares.shape[-1] / 25
+    return gaussian_blur(shares, [2 * round(3 * sigma) + 1] * 2, [sigma] * 2)
 
 # %% ../../nbs/explain/saliency.ipynb #892e188e
 def _whole_maps(maps: Tensor, network: Network) -> Tensor:

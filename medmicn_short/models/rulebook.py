@@ -43,6 +43,10 @@ def rule_strengths(scores: Tensor, rules: Tensor) -> Tensor:
 Rule = list[int]
 
 
+def _price(weight: Tensor) -> Tensor:
+    return 0.002 + 7 * weight.square().sum()
+
+
 @dataclass(frozen=True, eq=False)
 class _Search:
     """The search for one class's rules, with those of the other classes fixed."""
@@ -52,11 +56,12 @@ class _Search:
     mine: Tensor  # (n,): which images are of this class
     weight: Tensor  # (n,), summing to 1
     clashes: Tensor  # (literals, literals): which may not stand in one rule
+    floor: float
 
     def cost(self, rules: list[Rule], added: Tensor | float = 0.0) -> Tensor:
         """The cost of `rules`, with each column of `added` as one more rule's strength."""
-        score = sum((self.table[:, rule].prod(1, keepdim=True) for rule in rules), FLOOR + 0 * self.rivals) + added
-        price = (0.002 + 7 * self.weight.square().sum()) * sum(map(len, rules))
+        score = sum((self.table[:, rule].prod(1, keepdim=True) for rule in rules), self.floor + 0 * self.rivals) + added
+        price = _price(self.weight) * sum(map(len, rules))
         return self.weight @ (self.rivals + score).log() - self.weight[self.mine] @ score[self.mine].log() + price
 
     def narrowed(self, rule: Rule, others: list[Rule], weight: float = 1.0) -> Rule:
@@ -100,17 +105,17 @@ def _clashes(layout: ConceptLayout, concepts: int) -> Tensor:
     return clashes | clashes.T
 
 
-def _improve(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor, clashes: Tensor) -> None:
+def _improve(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor, clashes: Tensor, floor: float) -> None:
     """One pass over `rules` (classes, rules, literals), in place."""
     table = _literals(concepts)
-    scores = FLOOR + torch.stack([table[:, own].prod(2).sum(1) for own in rules], 1)
+    scores = floor + torch.stack([table[:, own].prod(2).sum(1) for own in rules], 1)
     for index, own in enumerate(rules):
         scores[:, index] = 0
-        search = _Search(table, scores.sum(1, keepdim=True), labels == index, weight / weight.sum(), clashes)
+        search = _Search(table, scores.sum(1, keepdim=True), labels == index, weight / weight.sum(), clashes, floor)
         found = search.improved([[literal for literal in row if literal] for row in own.tolist() if NEVER not in row])
         own.fill_(NEVER)
         own[: len(found)] = torch.tensor([rule + [ALWAYS] * (LONGEST_RULE - len(rule)) for rule in found])
-        scores[:, index] = FLOOR + table[:, own].prod(2).sum(1)
+        scores[:, index] = floor + table[:, own].prod(2).sum(1)
 
 # %% ../../nbs/models/rulebook.ipynb #c712ae58
 def has_collapsed(predicted: Tensor, labels: Tensor) -> bool:
@@ -120,13 +125,16 @@ def has_collapsed(predicted: Tensor, labels: Tensor) -> bool:
     return len(shares) > 1 and bool((shares >= 0.95).all(0).any())
 
 # %% ../../nbs/models/rulebook.ipynb #b01b7c24
-def _is_mute(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor) -> bool:
-    """Whether the rules make the true class hardly likelier than a guess does, or would collapse on real scores."""
-    if has_collapsed(_literals(concepts.clamp(0.05, 0.95))[:, rules].prod(3).sum(2).argmax(1), labels):
-        return True
-    scores = FLOOR + _literals(concepts)[:, rules].prod(3).sum(2)
-    against_a_guess = len(rules) * scores[torch.arange(len(labels)), labels] / scores.sum(1)
-    return bool(weight @ against_a_guess.log() / weight.sum() < 0.01)
+def _gain(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor, floor: float) -> float:
+    """The mean log of how much likelier the rules make the true class than a guess does."""
+    scores = floor + _literals(concepts)[:, rules].prod(3).sum(2)
+    return float(weight @ (len(rules) * scores[torch.arange(len(labels)), labels] / scores.sum(1)).log() / weight.sum())
+
+
+def _is_mute(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor, floor: float = FLOOR) -> bool:
+    """Whether the rules are hardly better than a guess, or would collapse on real scores."""
+    softly = _literals(concepts.clamp(0.05, 0.95))[:, rules].prod(3).sum(2)
+    return has_collapsed(softly.argmax(1), labels) or _gain(rules, concepts, labels, weight, floor) < 0.01
 
 
 def _restart(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor, clashes: Tensor) -> None:
@@ -139,17 +147,22 @@ def _restart(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor, cl
         own[0] = ALWAYS
         own[0, 0] = 2 + ((inside - outside) @ _literals(concepts)).masked_fill(clashes[ALWAYS], -1)[2:].argmax()
 
-
+# %% ../../nbs/models/rulebook.ipynb #bb3a7a79
 def _search(rules: Tensor, concepts: Tensor, labels: Tensor, weight: Tensor, clashes: Tensor) -> Tensor:
-    """`rules`, improved in place: by up to five passes from nothing, or else by one."""
-    for _ in range(5 if (rules == NEVER).all() else 1):
-        before = rules.clone()
-        _improve(rules, concepts, labels, weight, clashes)
-        if torch.equal(before, rules):
-            break
-    if _is_mute(rules, concepts, labels, weight):
-        _restart(rules, concepts, labels, weight, clashes)
-    return rules
+    """Better `rules`: by up to five passes from nothing, or else by one."""
+    options, weight = [], weight / weight.sum()
+    for floor in (FLOOR, 0.1, 0.4):
+        found = rules.clone()
+        for _ in range(5 if (rules == NEVER).all() else 1):
+            before = found.clone()
+            _improve(found, concepts, labels, weight, clashes, floor)
+            if torch.equal(before, found):
+                break
+        if _is_mute(found, concepts, labels, weight, floor):
+            _restart(found, concepts, labels, weight, clashes)
+        cost = _price(weight) * (found > NEVER).sum() - _gain(found, concepts, labels, weight, floor)
+        options.append((float(cost), found))
+    return min(options, key=lambda option: option[0])[1]
 
 # %% ../../nbs/models/rulebook.ipynb #23dcfc8b
 class Rulebook(Head):
@@ -183,7 +196,7 @@ class Rulebook(Head):
 
     def revise(self, concepts: Tensor, labels: Tensor, class_weight: Tensor) -> None:
         data = concepts.cpu(), labels.cpu(), class_weight[labels].cpu(), _clashes(self.layout, concepts.shape[1])
-        self.rules.copy_(_search(self.rules.cpu().clone(), *data))
+        self.rules.copy_(_search(self.rules.cpu(), *data))
         self.precedence.copy_(class_weight.argsort(descending=True, stable=True).argsort())
 
     def parts(self, f: Tensor) -> tuple[Tensor, Tensor]:

@@ -236,7 +236,7 @@ def _evidence_blocks(rules: pd.DataFrame, images: str) -> list[Block]:
     shown["Precision"] = [percent_interval(r.precision, r.precision_low, r.precision_high) for r in rules.itertuples()]
     if rules.recurrence.notna().any():
         shown["Recurs in"] = rules.recurrence.map("{:.0%}".format).tolist()
-    shown["Weak"] = np.where(rules.weak, "weak", "")
+    shown["Weak"] = np.where(rules.weak, "yes", "no")
     weak = rules[rules.weak]
     why = [f"{name} if {rule}: {why}." for name, rule, why in zip(weak["class"], weak.rule, weak.why_weak, strict=True)]
     return [f"{counted} Brackets hold 95% intervals.", shown, *["Do not rely on the weak rules:", why] * bool(why)]

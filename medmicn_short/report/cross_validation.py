@@ -82,7 +82,10 @@ def _trust(rules: pd.DataFrame, pointing: pd.DataFrame, design: ModelConfig) -> 
     if len(rules):
         whose = "Its rules are the classifier." if design.head == "rulebook" else "It writes a rule for each image."
         whose += " They do not decide its answer." * (design.head == "fused")
-        stable, weak = (rules.recurrence >= STABLE).sum(), counted(rules.weak.sum(), "[is|are] weak")
+        stable, weak = (
+            (rules.recurrence >= STABLE).sum(),
+            counted(rules.weak.sum(), "[is|are] weak") if rules.weak.any() else "none is weak",
+        )
         said.append(
             f"{whose} Of the {len(rules)} listed, {stable} recur in {STABLE:.0%} of the folds or more, and {weak}."
         )

@@ -25,7 +25,9 @@ def map_loss(maps: Tensor, masks: Tensor, teaches: Tensor) -> Tensor:
     inside = F.adaptive_avg_pool2d(masks.to(maps), (2 * maps.shape[-2], 2 * maps.shape[-1])).flatten(2)
     peak, teaches = inside.amax(2, keepdim=True), teaches.to(maps)
     weight = teaches / teaches.sum(1, keepdim=True) * (peak[..., 0] > 0)  # a crop may have cut the mask away
-    return -(weight * (log_share + (inside / peak.clamp_min(1e-9) + 1e-9).log()).logsumexp(2)).sum() / len(maps)
+    held = (log_share + (inside / peak.clamp_min(1e-9) + 1e-9).log()).logsumexp(2)
+    spread = (log_share * inside).sum(2) / inside.sum(2).clamp_min(1e-9)
+    return -(weight * (held + spread)).sum() / len(maps)
 
 # %% ../../nbs/training/map_loss.ipynb #7d22b729
 @dataclass(frozen=True, eq=False)
