@@ -61,6 +61,7 @@ def test_boxes_teach_the_maps_and_a_card_says_when_they_did_not(folds_run):
 def test_a_tuned_spatial_model_is_repeatable_and_can_be_audited(folds_run, monkeypatch, tmp_path):
     cohort, answers = cohort_of(folds_run, mask={"halo": "x,y,w,h"}, attributes=["age"]), []
     settings = {"depth": "stage", "image_size": 32, "stage": 2, "epochs": 2, "head_epochs": 1, "augment": "strong"}
+    settings["select_by"] = "auc"
     for cache in "ab":
         monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path / cache))
         answers.append((cv := ms.cross_validate(cohort, "fused", 2, **settings)).predictions)

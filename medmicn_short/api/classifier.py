@@ -169,7 +169,7 @@ class _TrainedModel:
     def __repr__(self) -> str:
         kind = f"{self.network.design.head} head on {self.network.backbone.spec.name}"
         size = f"{len(self.classes)} classes, {len(self.concepts)} concepts"
-        return f"Classifier ({kind}): {size}, trained on {self.origin.dataset}"
+        return "\n".join([f"Classifier ({kind}): {size}, trained on {self.origin.dataset}", *self.origin.notes])
 
 # %% ../../nbs/api/classifier.ipynb #0d776f1a
 @dataclass(frozen=True, eq=False, repr=False)

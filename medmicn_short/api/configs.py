@@ -69,6 +69,9 @@ class ClassifierConfig(_MapsAndThreshold, BackboneConfig):
         None, "training", "Passes over the training images. The default is 6 to 60, with more for a small cohort.", ge=1
     )
     head_epochs: int = option(0, "training", "How many of the first epochs train the head alone.", ge=0)
+    select_by: str = option(
+        "loss", "training", "Which validation measure chooses the epoch: `loss` or `auc`.", ["loss", "auc"]
+    )
     learning_rate: float | None = option(
         None, "training", "The backbone's learning rate. The default is 0.002, or 0.0001 without batch normalisation."
     )

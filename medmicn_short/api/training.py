@@ -7,6 +7,7 @@ __all__ = ['check_design', 'make_backbone', 'class_shares', 'train_checked', 'tr
 
 # %% ../../nbs/api/training.ipynb #d4c965ab
 import copy
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -109,7 +110,8 @@ def train_checked(cohort: Cohort, backbone: str | Path | Backbone, config: Class
     training = make_train_config(network, images, augment, config.seed, *given)
     if config.head_epochs >= training.epochs and design.depth != "head":
         raise InputError(f"head_epochs leaves none of the {training.epochs} epochs to the backbone. Raise `epochs`.")
-    training = replace(training, head_epochs=config.head_epochs, lambda_mask=config.lambda_mask)
+    chosen = validate_choice("select_by", config.select_by, ("loss", "auc"))
+    training = replace(training, head_epochs=config.head_epochs, lambda_mask=config.lambda_mask, select_by=chosen)
     trained = build_network(network, cohort, training)
     begin("Listing its rules")
     return Classifier(network, _record(trained, cohort, notes))
@@ -141,4 +143,7 @@ def train_classifier(
     pick_device(config.device)
     begin("Checking the images")
     check_images(cohort.table.image.tolist())
-    return train_checked(cohort, backbone, config).with_threshold(config.sensitivity, config.specificity)
+    model = train_checked(cohort, backbone, config)
+    for note in model.origin.notes:
+        logging.getLogger(__name__).warning(note)
+    return model.with_threshold(config.sensitivity, config.specificity)

@@ -185,6 +185,8 @@ def locate_masks(
             raise InputError(f"The mask column '{empty[0]}' is empty. Fill it in, or leave it out of `mask`.")
         numeric = [column for column in columns if _holds_numbers(cells[column])]
         parts = [column for column in numeric if cells[column].str.fullmatch(rf"{_NUMBER}|\d+,\d+").any()]
+        if len(parts) == 1:  # one number is no box, but may be a file's name
+            numeric, parts = [column for column in numeric if column not in parts], []
         found = [_mask_paths(cells[column], root) for column in columns if column not in numeric]
         for group in [parts] * bool(parts) + [[column] for column in numeric if column not in parts]:
             boxes, note = _read_boxes(cells[group], images)

@@ -22,6 +22,13 @@ def pool_evidence(maps: Tensor) -> Tensor:
 _HIDDEN, _POSITIONS = 64, 8
 
 
+class _ChannelDropout(nn.Module):
+    """Drops half of the channels. The draws are the CPU's, so that a seed holds on every device."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return maps * F.dropout2d(torch.ones(*maps.shape[:2], 1, 1)).to(maps) if self.training else maps
+
+
 class SpatialNeck(nn.Module):
     """The backbone's maps to vectors (n, width + concepts)."""
 
@@ -30,7 +37,7 @@ class SpatialNeck(nn.Module):
         self.frozen = frozen
         self.local = nn.Sequential(
             nn.BatchNorm2d(sum(channels), affine=False, momentum=None if frozen else 0.1),
-            nn.Dropout2d(0.5),
+            _ChannelDropout(),
             nn.Conv2d(sum(channels), _HIDDEN, 1),
             nn.GELU(),
             nn.Conv2d(_HIDDEN, _HIDDEN, 3, padding=1),

@@ -154,10 +154,9 @@ def training_plot(history: pd.DataFrame) -> Plot:
         ax.set(xlabel="Epoch", ylabel="Loss (nats)")
         ax.legend()
 
-    caption = (
-        "We keep the epoch with the lowest validation loss. If it is the last and still falling, more epochs may help."
-    )
-    caption += " Epochs in which the rulebook had collapsed are passed over." * (kept.val_loss > history.val_loss.min())
+    measure = "highest validation AUC" if "val_auc" in history else "lowest validation loss"
+    caption = f"We keep the epoch with the {measure}. If it is the last and still improving, more epochs may help."
+    caption += " Epochs in which the rulebook had collapsed are passed over." * any(history.get("collapsed", []))
     alt = (
         f"Line chart of loss by epoch. The validation loss starts at {history.val_loss.iloc[0]:.2f}, and is lowest, "
         f"{history.val_loss.min():.2f}, at epoch {history.epoch[history.val_loss.idxmin()]} of {history.epoch.max()}."

@@ -75,6 +75,7 @@ def _fitting_sentences(depth: str, plan: Mapping[str, Any], history: Sequence[Ma
     terms = {"class": plan["lambda_task"], "concept": plan["lambda_concept"], "rule": plan["lambda_rule"]}
     weights = [f"{weight:g} for the {name} loss" for name, weight in terms.items() if weight]
     replaced = f"In training, {plan['rehearsal']:.0%} of the concepts' scores were replaced by their labels."
+    measure = "highest validation AUC" if "val_auc" in best else "lowest validation loss"
     resting = plan.get("head_epochs", 0) * (depth != "head")
     return [
         f"It was trained with AdamW for {count_words(len(history), 'epoch')}, with batches of {plan['batch_size']}"
@@ -82,8 +83,8 @@ def _fitting_sentences(depth: str, plan: Mapping[str, Any], history: Sequence[Ma
         *[f"The weights were {join_words(weights)}."] * (len(weights) > 1),
         *[f"The backbone rested for the first {count_words(resting, 'epoch')}."] * bool(resting),
         *[replaced] * bool(plan["rehearsal"]),
-        f"We kept epoch {best['epoch']:.0f}, which had the lowest validation loss"
-        f"{passed * any(row['val_loss'] < best['val_loss'] for row in history)}.",
+        f"We kept epoch {best['epoch']:.0f}, which had the {measure}"
+        f"{passed * any(row.get('collapsed') for row in history)}.",
     ]
 
 # %% ../../nbs/report/classifier_methods.ipynb #ac404727

@@ -27,6 +27,7 @@ from ..core.files import atomic_write, digest
 from ..core.progress import begin, track
 from ..core.settings import cache_folder, fast_dtype, seeded
 from ..data.cohort import Cohort
+from ..metrics.intervals import performance
 from ..models.adapters import NetworkAdapter
 from ..models.network import Network
 from ..models.rulebook import Rulebook, has_collapsed
@@ -62,6 +63,7 @@ class TrainConfig:
     seed: int
     head_epochs: int = 0  # at the start, in which the backbone rests
     lambda_mask: float = 0.1
+    select_by: str = "loss"  # or "auc"
 
     def as_stored(self) -> dict[str, Any]:
         """The settings under the keys that files use, where `intervention_prob` is `rehearsal`."""
@@ -212,6 +214,9 @@ def _validate(trainer: Trainer) -> dict[str, float]:
     output = head(torch.cat([trainer.vectors(rows) for rows in val.split(trainer.config.batch_size)]))
     accuracy = (output.logits.argmax(1) == labels).float().mean().item()
     measures = {"val_loss": trainer.loss(output, labels, trainer.concepts[val]).item(), "val_accuracy": accuracy}
+    if trainer.config.select_by == "auc":
+        y_proba, truth = output.logits.double().softmax(1).cpu().numpy(), labels.cpu().numpy()
+        measures["val_auc"] = float(np.nan_to_num(performance(y_proba, truth, np.arange(len(truth)))["auc"]))
     if isinstance(head, Rulebook):
         measures["collapsed"] = float(has_collapsed(output.logits.argmax(1), labels))
     return measures
@@ -267,13 +272,13 @@ TRAINER_VERSION = 3  # part of the checkpoint's key; raise it when training chan
 
 
 def kept_epoch(history: Sequence[Mapping[str, float]]) -> int:
-    """The position of the epoch with the lowest validation loss. Those with a collapsed rulebook come last."""
-    ranks = [(row.get("collapsed", 0), row["val_loss"]) for row in history]
+    """The position of the epoch with the best validation AUC, if measured, or else loss. Collapsed ones come last."""
+    ranks = [(row.get("collapsed", 0), -row.get("val_auc", 0), row["val_loss"]) for row in history]
     return ranks.index(min(ranks))
 
 
 def _should_stop(history: Sequence[Mapping[str, float]], config: TrainConfig) -> bool:
-    if not history or history[best := kept_epoch(history)].get("collapsed"):
+    if not history or config.select_by == "auc" or history[best := kept_epoch(history)].get("collapsed"):
         return False
     return len(history) - max(best + 1, config.head_epochs) >= max(3, config.epochs // 3)
 
