@@ -47,7 +47,8 @@ def test_boxes_teach_the_maps_and_a_card_says_when_they_did_not(folds_run):
     assert taught["images"] == 76 and taught["pointing"] > 0.7 and taught["beats_fixed_point"]
     assert taught["random_point"] == pytest.approx(32 * 26 / 96 / 64, abs=0.01) and taught["fixed_point"] < 0.4
     image = folds_run / "scan0_0.png"
-    assert "fixed point" not in repr(ms.load_model(folds_run / "out/model").explain(image))
+    card = repr(ms.load_model(folds_run / "out/model").explain(image))
+    assert "fixed point" not in card and "taught by the class's masks" in card
 
     # Where every mask is the same corner, a fixed point cannot be beaten.
     corner = np.zeros((8, 8), bool)

@@ -94,6 +94,7 @@ def _record(trained: Trained, cohort: Cohort, notes: list[str]) -> ModelMetadata
         risks=record_risks(y_proba, *held_out, class_shares(cohort), "validation"),
         rule_evidence=to_jsonable(measure_rules(list_rules(network, output), *held_out, design).to_dict("records")),
         masks=trained.masks,
+        lent_masks=trained.lent,
         pointing=to_jsonable(pointing_table(network, cohort, "val").to_dict("records")) if scored else [],
         notes=notes + trained.notes,
     )

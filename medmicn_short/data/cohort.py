@@ -95,7 +95,8 @@ def _table_cohort(
         if not roles.mask:
             return cohort
         kept = paths.isin(cohort.table.image)
-        masks, unmasked = locate_masks(roles.mask, cells[kept], paths[kept], start, cohort.task, cohort.concepts)
+        about = cohort.task, cohort.concepts, roles.label if cohort.task != roles.label else None
+        masks, unmasked = locate_masks(roles.mask, cells[kept], paths[kept], start, *about)
         return replace(cohort, masks=masks, notes=(*cohort.notes, *unmasked))
 
 # %% ../../nbs/data/cohort.ipynb #9c217fe5

@@ -144,7 +144,7 @@ def _test_cohort(
         if (numeric := pd.api.types.is_numeric_dtype(cohort.table[name])) != pd.api.types.is_numeric_dtype(rows[name]):
             raise InputError(f"'{name}' is numbers in one table and text in the other. Write both alike.")
         rows[name] = rows[name] if numeric else _spelt_as(rows[name], cohort.table[name].dropna().unique())
-    findings = cohort.task, cohort.concepts
+    findings = cohort.task, cohort.concepts, roles.label if roles.finding else None
     masks, unmasked = locate_masks(roles.mask, cells, paths, root, *findings) if roles.mask else (None, [])
     notes = [type(note)(f"The test table: {note}") for note in notes + found + parsed + unmasked]  # Private stays so
     written = dict(zip(paths, cells[roles.image], strict=True))

@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, counted, format_list, normalise_name, validate_choice
-from .cells import bad_cells, is_missing
+from .cells import bad_cells, has_finding, is_missing
 from .locate import locate_images
 
 # %% ../../nbs/data/masks.ipynb #824f9551
@@ -175,9 +175,18 @@ def _findings(name: str, task: str, concepts: Sequence[str]) -> list[str]:
 
 # %% ../../nbs/data/masks.ipynb #48d5431a
 def locate_masks(
-    spec: MaskSpec, cells: pd.DataFrame, images: pd.Series, root: Path, task: str, concepts: Sequence[str] = ()
+    spec: MaskSpec,
+    cells: pd.DataFrame,
+    images: pd.Series,
+    root: Path,
+    task: str,
+    concepts: Sequence[str] = (),
+    findings: str | None = None,
 ) -> tuple[MaskFiles, list[str]]:
-    """The masks and boxes that the columns of `spec` hold for the `images`, and notes. Paths start at `root`."""
+    """The masks and boxes that the columns of `spec` hold for the `images`, and notes. Paths start at `root`.
+
+    If the task is one of those that the column `findings` names, the other findings' rows give it no mask.
+    """
     regions: dict[str, dict[str, list[Region]]] = defaultdict(lambda: defaultdict(list))
     notes: list[str] = []
     for name, columns in mask_columns(spec).items():
@@ -192,7 +201,11 @@ def locate_masks(
             boxes, note = _read_boxes(cells[group], images)
             found, notes = [*found, boxes], [*notes, note]
         for finding in _findings(name, task, concepts):
-            for row, region in pd.concat(found).items():
+            mine = pd.concat(found)
+            if findings and finding == task:
+                mine = mine[(has_finding(cells[findings], task) == "1")[mine.index].to_numpy()]
+                notes.append(f"Only the rows whose {findings} names {task} gave it masks.")
+            for row, region in mine.items():
                 regions[finding][images[row]].append(region)
     without = images.nunique() - len({path for by_image in regions.values() for path in by_image})
     masks = MaskFiles({name: dict(by_image) for name, by_image in regions.items()})

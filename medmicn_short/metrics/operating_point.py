@@ -9,19 +9,22 @@ __all__ = ['OperatingPoint', 'check_target', 'choose_threshold']
 import math
 
 import numpy as np
+import pandas as pd
 from pydantic import BaseModel
 from scipy.stats import beta
 
 from ..core.errors import InputError
 
 # %% ../../nbs/metrics/operating_point.ipynb #0438c02c
-def _effective_patients(patient: np.ndarray) -> float:
-    sizes = np.unique(patient, return_counts=True)[1]
-    return float(sizes.sum() ** 2 / (sizes @ sizes))
+def _effective_patients(risk: np.ndarray, patient: np.ndarray) -> float:
+    ranks = pd.Series(risk).rank()
+    sizes, within = ranks.groupby(patient).size(), ranks.groupby(patient).var().dropna()
+    rho = np.clip(1 - within.mean() / ranks.var(), 0, 1) if len(within) >= 10 and ranks.var() else 1
+    return float(min(len(sizes), sizes.sum() / (1 + rho * (sizes @ sizes / sizes.sum() - 1))))
 
 
-def _exact_rate(hits: np.ndarray, patient: np.ndarray) -> tuple[float, float, float]:
-    count, share = _effective_patients(patient), float(hits.mean())
+def _exact_rate(hits: np.ndarray, risk: np.ndarray, patient: np.ndarray) -> tuple[float, float, float]:
+    count, share = _effective_patients(risk, patient), float(hits.mean())
     yes, no = count * share, count * (1 - share)
     return share, beta.ppf(0.025, yes, no + 1) if yes else 0.0, beta.ppf(0.975, yes + 1, no) if no else 1.0
 
@@ -64,7 +67,7 @@ def choose_threshold(
     if positive.all() or not positive.any():
         raise InputError("A threshold needs held-out patients of both classes. Add patients, or cross-validate.")
     side = positive if measure == "sensitivity" else ~positive
-    count = _effective_patients(patient[side])
+    count = _effective_patients(risk[side], patient[side])
     rank = max(1, math.floor(((count + 1) * (1 - target) - 1) * side.sum() / count + 1 + 1e-9))
     ordered = np.sort(risk[side])
     threshold = ordered[rank - 1] if measure == "sensitivity" else np.nextafter(ordered[-rank], 2)
@@ -73,8 +76,8 @@ def choose_threshold(
         measure=measure,
         target=target,
         threshold=threshold,
-        sensitivity=_exact_rate(right[positive], patient[positive]),
-        specificity=_exact_rate(right[~positive], patient[~positive]),
+        sensitivity=_exact_rate(right[positive], risk[positive], patient[positive]),
+        specificity=_exact_rate(right[~positive], risk[~positive], patient[~positive]),
         patients=math.floor(count + 1e-9),
         patients_needed=math.ceil(math.log(0.05) / math.log(target)),
     )

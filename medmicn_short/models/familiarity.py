@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from ..core.settings import seeded
 
 # %% ../../nbs/models/familiarity.ipynb #cef42683
-_DIRECTIONS = 96
+_DIRECTIONS = 32
 
 
 class Familiarity(nn.Module):

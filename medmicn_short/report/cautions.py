@@ -70,4 +70,6 @@ def card_cautions(card: Card, origin: ModelMetadata, titles: Mapping[str, str]) 
         if row["weak"] and (row["class"], row["rule"]) == (card.predicted, card.rule):
             said.append(f"Caution: this rule is weak, for {row['why_weak']}.")
     literals = [words.removeprefix("NOT ") for words in card.literal_maps]
-    return said + map_cautions(origin, [origin.task, *literals, *(words[1:-1] for words in literals)])
+    literals += [words[1:-1] for words in literals if words.startswith("[")]
+    lent = "The concepts' maps were taught by the class's masks, so they show that region, and may miss the concept."
+    return said + [lent] * bool({*literals} & {*origin.lent_masks}) + map_cautions(origin, [origin.task, *literals])

@@ -18,7 +18,7 @@ from ..data.cohort import Cohort
 from ..data.masks import MaskFiles
 from ..models.concept_layout import MIN_CONCEPT_PATIENTS, find_groups, find_rare
 from ..models.familiarity import fit_familiarity
-from ..models.network import ModelConfig, Network
+from ..models.network import FrozenNeck, ModelConfig, Network
 from ..models.rulebook import Rulebook, has_collapsed
 from .feeding import describe_images
 from .map_loss import collect_masks
@@ -49,7 +49,7 @@ def suit_design(design: ModelConfig, cohort: Cohort, spatial: bool | None) -> tu
     return replace(design, spatial=bool(spatial), exclusive=find_groups(labels), set_aside=rare), notes
 
 # %% ../../nbs/training/building.ipynb #1a72a2ec
-_SAMPLE = 400
+_SAMPLE, _CACHED_SAMPLE = 400, 2000
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,13 +60,16 @@ class Trained:
     config: TrainConfig
     history: pd.DataFrame
     masks: dict[str, int]  # how many of each finding taught it
+    lent: list[str]  # the concepts whose maps were taught by the class's masks
     notes: list[str]
 
 
 def _look_back(network: Network, table: pd.DataFrame) -> tuple[bool, list[str]]:
     """Give `network` its familiarity. Say whether it is a collapsed rulebook, and which classes it never gives."""
     shuffled = table.sample(frac=1, random_state=0)
-    usual = shuffled.groupby("patient").head(10).head(_SAMPLE)
+    usual = (
+        shuffled.groupby("patient").head(10).head(_CACHED_SAMPLE if isinstance(network.neck, FrozenNeck) else _SAMPLE)
+    )
     sample = shuffled.loc[usual.index.union(shuffled.groupby("label").head(20).index)]
     f, summaries = describe_images(network, sample.image.tolist(), cached=True)
     typical = sample.index.isin(usual.index)
@@ -100,4 +103,6 @@ def build_network(network: Network, cohort: Cohort, config: TrainConfig) -> Trai
             f"lambda_concept = {config.lambda_concept:g}. Check that its concepts still match their labels."
         )
     notes += [f"Caution: the model gave none of its own images the class {format_list(unused)}."] * bool(unused)
-    return Trained(network, config, history, masks.counts if masks else {}, notes)
+    counts, taught = (masks.counts, masks.teaches[:, 1:].any(0).tolist()) if masks else ({}, [])
+    lent = [name for name, was in zip(network.design.concepts, taught, strict=False) if was and name not in counts]
+    return Trained(network, config, history, counts, lent, notes)

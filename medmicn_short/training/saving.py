@@ -128,6 +128,7 @@ class ModelMetadata(BaseModel):
     risks: RiskRecord | None = None
     rule_evidence: list[dict[str, Any]] = []  # rows of `measure_rules`
     masks: dict[str, int] = {}  # how many of each finding taught its maps
+    lent_masks: list[str] = []  # the concepts whose maps were taught by the class's masks
     pointing: list[dict[str, Any]] = []  # rows of `score_pointing`, on patients that it did not learn from
     notes: list[str] = []  # what training did on its own
 
