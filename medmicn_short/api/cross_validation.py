@@ -161,7 +161,7 @@ class CrossValidation(_Folds, Report):
 # %% ../../nbs/api/cross_validation.ipynb #ebbe86ae
 def _train(cohort: Cohort, backbone: Backbone, config: ClassifierConfig, seed: int) -> Classifier:
     fresh = backbone if config.depth == "head" else copy.deepcopy(backbone)
-    return train_checked(cohort, fresh, config.model_copy(update={"seed": seed % 2**32}))
+    return train_checked(cohort, fresh, config.model_copy(update={"seed": seed % 2**32}), in_folds=True)
 
 
 def _run_folds(

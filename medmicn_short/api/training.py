@@ -100,8 +100,10 @@ def _record(trained: Trained, cohort: Cohort, notes: list[str]) -> ModelMetadata
     )
 
 
-def train_checked(cohort: Cohort, backbone: str | Path | Backbone, config: ClassifierConfig) -> Classifier:
-    """`train_classifier` for a cohort whose images have been checked. It sets no threshold."""
+def train_checked(
+    cohort: Cohort, backbone: str | Path | Backbone, config: ClassifierConfig, in_folds: bool = False
+) -> Classifier:
+    """`train_classifier` for checked images, with no threshold. `in_folds`, other patients will measure its rules."""
     design, notes = suit_design(check_design(cohort, config), cohort, config.spatial)
     with seeded(config.seed):
         network = Network(make_backbone(backbone, cohort, config), design)
@@ -112,7 +114,13 @@ def train_checked(cohort: Cohort, backbone: str | Path | Backbone, config: Class
     if config.head_epochs >= training.epochs and design.depth != "head":
         raise InputError(f"head_epochs leaves none of the {training.epochs} epochs to the backbone. Raise `epochs`.")
     chosen = validate_choice("select_by", config.select_by, ("loss", "auc"))
-    training = replace(training, head_epochs=config.head_epochs, lambda_mask=config.lambda_mask, select_by=chosen)
+    training = replace(
+        training,
+        head_epochs=config.head_epochs,
+        lambda_mask=config.lambda_mask,
+        select_by=chosen,
+        rules_from_val=in_folds,
+    )
     trained = build_network(network, cohort, training)
     begin("Listing its rules")
     return Classifier(network, _record(trained, cohort, notes))

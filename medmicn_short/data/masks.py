@@ -64,8 +64,8 @@ _NUMBER = r"[-+]?\d*\.?\d+(?:[eE][-+]?\d+)?"
 _SIZE, _CORNERS, _CENTRE = "x, y, width, height", "left, top, right, bottom", "centre x, centre y, width, height"
 
 
-def _holds_numbers(cells: pd.Series) -> bool:
-    return bool(cells[~is_missing(cells)].str.fullmatch(r"[-+\d\s.,;|&()\[\]eE]+").all())
+def _only_numbers(cells: pd.Series) -> pd.Series:
+    return cells[~is_missing(cells)].str.fullmatch(r"[-+0-9\s.,;|&()\[\]eE]+").astype(bool)
 
 
 def _box_layout(names: Sequence[str]) -> tuple[list[str], str]:
@@ -94,7 +94,8 @@ def _box_numbers(cells: pd.DataFrame) -> tuple[pd.Series, pd.Series, str]:
         given = cells[names][~cells.apply(is_missing).all(axis=1)].replace(",", ".", regex=True)
         text = given.agg(" ".join, axis=1).rename(", ".join(names))
     numbers = text.str.findall(_NUMBER)
-    if (odd := (numbers.str.len() % 4 > 0) | ((numbers.str.len() != 4) & (len(cells.columns) == 4))).any():
+    uneven = (numbers.str.len() % 4 > 0) | ((numbers.str.len() != 4) & (len(cells.columns) == 4))
+    if (odd := uneven | ~_only_numbers(text).reindex(text.index, fill_value=False)).any():
         raise bad_cells(text, odd, f"a box is four numbers: {way}.")
     return text, numbers.map(lambda found: list(np.array(found, float).reshape(-1, 4))).explode().dropna(), way
 
@@ -192,7 +193,7 @@ def locate_masks(
     for name, columns in mask_columns(spec).items():
         if empty := [column for column in columns if is_missing(cells[column]).all()]:
             raise InputError(f"The mask column '{empty[0]}' is empty. Fill it in, or leave it out of `mask`.")
-        numeric = [column for column in columns if _holds_numbers(cells[column])]
+        numeric = [column for column in columns if _only_numbers(cells[column]).mean() > 0.5]
         parts = [column for column in numeric if cells[column].str.fullmatch(rf"{_NUMBER}|\d+,\d+").any()]
         if len(parts) == 1:  # one number is no box, but may be a file's name
             numeric, parts = [column for column in numeric if column not in parts], []

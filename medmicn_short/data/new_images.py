@@ -29,7 +29,7 @@ def _from_folder(folder: Path) -> tuple[list[str], list[str], list[str]]:
 
 
 def _from_table(table: Path, column: str, root: Path | None) -> tuple[list[str], list[str], list[str]]:
-    cells, _, notes = read_rows(table, Roles(column, column))
+    cells, _, notes = read_rows(table, Roles(column, ""))
     with naming_errors(table):
         if (empty := is_missing(cells[column])).any():
             raise bad_cells(cells[column], empty, "no image. Name one, or remove the row.")

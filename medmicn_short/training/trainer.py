@@ -64,6 +64,7 @@ class TrainConfig:
     head_epochs: int = 0  # at the start, in which the backbone rests
     lambda_mask: float = 0.1
     select_by: str = "loss"  # or "auc"
+    rules_from_val: bool = False  # whether the validation labels join the first fit of the rules
 
     def as_stored(self) -> dict[str, Any]:
         """The settings under the keys that files use, where `intervention_prob` is `rehearsal`."""
@@ -159,7 +160,8 @@ class Trainer:
         order, epochs = self.train[torch.randperm(len(self.train))], self.config.epochs
         labelled = self.concepts[order]
         if index == 0:
-            self.revise(order, torch.where(labelled.isnan(), labelled.nanmean(0), labelled))
+            rows = torch.cat([order, self.val]) if self.config.rules_from_val else order
+            self.revise(rows, torch.where(self.concepts[rows].isnan(), labelled.nanmean(0), self.concepts[rows]))
         batches = order.tensor_split(math.ceil(len(order) / self.config.batch_size))
         with _resting(self.tuned if index < self.config.head_epochs else []):
             self.network.train()
