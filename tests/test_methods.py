@@ -136,7 +136,8 @@ def test_a_classifiers_paragraph_and_card_follow_it_to_another_cohort(cohort, tm
     assert "no test has been recorded" in repr(model.model_card)
     report = ms.evaluate_classifier(model, own)
     paragraph, cited = methods(report)
-    assert cited == {"Hu", "Sundararajan", "Adebayo"} and "for 2 epochs" in paragraph and "ward_7" not in paragraph
+    assert cited == {"Hu", "Sundararajan", "Adebayo"} and "ward_7" not in paragraph
+    assert f"for {len(model.origin.history)} epochs" in paragraph
 
     report.model.save(tmp_path / "first")
     page, text = (tmp_path / "first/model_card.html").read_text(), card_text(tmp_path / "first")

@@ -11,12 +11,16 @@ from ..audit.config import ConfounderConfig
 from ..core.options import BackboneConfig, Config, option
 
 # %% ../../nbs/api/configs.ipynb #432de4d9
-class _MapsAndThreshold(Config):
+class _FurtherOptions(Config):
     spatial: bool | None = option(
         None,
         "model",
         "Whether the model pools its evidence from maps, which masks teach. The default is yes if a real training "
         "image has a mask.",
+    )
+    head_epochs: int = option(0, "training", "How many of the first epochs train the head alone.", ge=0)
+    select_by: str = option(
+        "loss", "training", "Which validation measure chooses the epoch: `loss` or `auc`.", ["loss", "auc"]
     )
     lambda_mask: float = option(0.1, "training", "The weight of the loss that teaches the maps.", ge=0)
     sensitivity: float | None = option(
@@ -38,7 +42,7 @@ FOLD_STEPS = ("Checking the images", "Training in each fold", "Fitting the basel
 FINAL_STEP = "Training on all patients"
 
 # %% ../../nbs/api/configs.ipynb #75c66c95
-class ClassifierConfig(_MapsAndThreshold, BackboneConfig):
+class ClassifierConfig(_FurtherOptions, BackboneConfig):
     """The options of a classifier and its training."""
 
     head: str = option(
@@ -67,10 +71,6 @@ class ClassifierConfig(_MapsAndThreshold, BackboneConfig):
     )
     epochs: int | None = option(
         None, "training", "Passes over the training images. The default is 6 to 60, with more for a small cohort.", ge=1
-    )
-    head_epochs: int = option(0, "training", "How many of the first epochs train the head alone.", ge=0)
-    select_by: str = option(
-        "loss", "training", "Which validation measure chooses the epoch: `loss` or `auc`.", ["loss", "auc"]
     )
     learning_rate: float | None = option(
         None, "training", "The backbone's learning rate. The default is 0.002, or 0.0001 without batch normalisation."

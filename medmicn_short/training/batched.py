@@ -19,7 +19,7 @@ from torch.nn import functional as F
 from ..core.settings import fast_dtype
 from ..data.attribute import Attribute
 from ..models.ensemble import ConceptStack, Stack, scale_gradient
-from ..models.rulebook import Rulebook
+from ..models.rulebook import FLOOR, Rulebook, SearchConfig
 from .loop import hold_then_decay, train_steps
 from medmicn_short.training.losses import (
     attribute_loss,
@@ -150,6 +150,7 @@ def _find_rules(concepts: Tensor, label: Tensor, used: Tensor) -> Tensor:
     rows, classes = torch.linspace(0, len(label) - 1, min(len(label), 8192)).long(), int(label.max()) + 1
     known = torch.where(concepts.isnan(), concepts.nanmean(0), concepts).nan_to_num()[rows][:, used]
     book = Rulebook(1, known.shape[1], classes)
+    book.search = SearchConfig(nats=4, floors=(FLOOR,))  # lenient, so that a faint carrier can enter a rule
     book.revise(known, label[rows].long(), class_weights(label.long(), classes))
     signs = torch.zeros(*book.rules.shape[:2], len(used), dtype=torch.long)
     signs[..., used] = book.signs()

@@ -140,7 +140,7 @@ class _Manifest(BaseModel):
     design: ModelConfig
     origin: ModelMetadata
 
-# %% ../../nbs/training/saving.ipynb #acc361a5
+# %% ../../nbs/training/saving.ipynb #a7535716
 _BACKBONE = "backbone.network."
 
 
@@ -165,7 +165,7 @@ def save_network(folder: Path, network: Network, origin: ModelMetadata) -> None:
     )
     write_json(folder / "model.json", manifest.model_dump())
 
-
+# %% ../../nbs/training/saving.ipynb #eff67ec4
 def _manifest(path: Path) -> _Manifest:
     try:
         content = json.loads(path.read_bytes())
