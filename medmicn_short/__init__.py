@@ -11,6 +11,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
 from .compat.imports import keep_released_names
+from .core.cores import spin_briefly
 
 if TYPE_CHECKING:
     from medmicn_short.api.audit import audit_cohort as audit_cohort
@@ -89,3 +90,4 @@ def __dir__() -> list[str]:
 
 
 keep_released_names()
+spin_briefly()

@@ -112,7 +112,7 @@ def audit_cohort(
         return wrap_findings(study, findings, record, check)
 
 # %% ../../nbs/api/audit.ipynb #8931830c
-_SWEEP = ["top_k", "n_scales", "n_seeds", "min_auc", "cross_fit", "threshold", "margin"]
+_SWEEP = ["top_k", "n_scales", "n_seeds", "min_auc", "cross_fit", "n_splits", "threshold", "margin"]
 _READING = ["attribute_kind", *LabelReading.model_fields]
 
 

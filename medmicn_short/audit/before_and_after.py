@@ -14,7 +14,7 @@ import pandas as pd
 
 from .attribution import AttributeTrace
 from .exporting import Exported, FeatureSet
-from .mitigation import MitigatedModel, fit_mitigation, mitigate_by_concepts
+from .mitigation import MitigatedModel, Tune, fit_mitigation, mitigate_by_concepts
 from .verdict import SweepAnalysis
 from ..core.progress import begin, track
 from ..metrics.comparison import compare, compute_measures
@@ -39,7 +39,9 @@ def measure_mitigation(
     y_pred = np.stack([baseline.y_pred, remedy.y_pred])[:, targets.split == "test"]
     comparison = compare(scores, y_pred, targets.part("test"), np.random.default_rng(frozen.seed))
     settings = {"mitigate": remedy.method, "attribute": targets.attribute.name, "dropped": list(remedy.dropped)}
-    model = frozen.export(remedy.projection, remedy.stack, remedy.chosen, remedy.threshold, **settings)
+    model = frozen.tuned_as(remedy.tuned).export(
+        remedy.projection, remedy.stack, remedy.chosen, remedy.threshold, **settings
+    )
     return MitigationResult(remedy, comparison, model)
 
 # %% ../../nbs/audit/before_and_after.ipynb #764cf173
@@ -62,6 +64,7 @@ def mitigate_sweep(
     limit: float | None,
     protect: Sequence[str],
     n_seeds: int,
+    tune: Tune | None = None,
 ) -> MitigationResult:
     """Find a remedy by `method`, with at most `limit` of unfairness if it can, and measure it."""
     baseline, targets, alternatives = (trace or evidence).baseline, evidence.targets, None
@@ -69,13 +72,15 @@ def mitigate_sweep(
     y_pred = trace.fold_y_pred if trace else evidence.measures.fold_y_pred
 
     def general(method: str) -> MitigatedModel:
-        return fit_mitigation(*task, method, limit, 1 if trace else n_seeds, *how, frozen.concepts, fold_y_pred=y_pred)
+        return fit_mitigation(
+            *task, method, limit, 1 if trace else n_seeds, *how, frozen.concepts, fold_y_pred=y_pred, tune=tune
+        )
 
     if method == "concepts" and trace and frozen.concepts:
         nominees = trace.carriers.nominees
         first = nominees[0] if nominees else trace.carriers.named
         remedy, tried = mitigate_by_concepts(
-            *task, frozen.concepts, first, protect, limit, *how, fold_carriers=nominees, fold_y_pred=y_pred
+            *task, frozen.concepts, first, protect, limit, *how, fold_carriers=nominees, fold_y_pred=y_pred, tune=tune
         )
         begin("Trying the general remedies")
         alternatives = _alternatives(

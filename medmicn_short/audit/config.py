@@ -45,7 +45,7 @@ class _SweepOptions(BackboneConfig):
     epochs: int | None = option(
         None,
         "sweep",
-        "Passes over the images at depth `stage` or `full`. The default is 6 to 30, by the cohort's size.",
+        "Passes over the images that tune each seed's backbone, at depth `stage` or `full`. The default is 3.",
         ge=1,
     )
     scheduler: str | None = option(None, "sweep", "The address of a Dask scheduler, at depth `stage` or `full`.")
@@ -56,6 +56,14 @@ class _SweepOptions(BackboneConfig):
         "sweep",
         "Whether to test every patient once, in three folds. By default we do so at depth `head`, unless the split "
         "is your own.",
+    )
+    n_splits: int | None = option(
+        None,
+        "sweep",
+        "The most splits of the patients that a doubtful verdict is judged on. The default is 25 where we cross-fit "
+        "our own split at depth `head`. Elsewhere there is one.",
+        ge=1,
+        le=200,
     )
     min_auc: float | None = option(
         None,
@@ -100,6 +108,11 @@ class AuditConfig(ConfounderConfig, _SweepOptions):
     mitigate: str | None = option(None, "remedy", "`subsample`, `reweight`, `reverse` or, for `micn`, `concepts`.")
     fairness_limit: float | None = option(None, "remedy", "The most unfairness that the mitigated model should have.")
     protect: NameList = option(None, "remedy", "Concepts that must not be removed.")
+
+    @property
+    def needs_features(self) -> bool:
+        """Whether any model is fitted to a frozen backbone's cached features."""
+        return self.depth == "head" or self.model == "micn" or bool(self.mitigate)
 
 
 DEFAULT_AUDIT = AuditConfig()
@@ -162,8 +175,6 @@ def check_conflicts(config: AuditConfig, classes: Sequence[str], own: bool, tuna
     two_classes |= not own and any_of("margin", "adjust_for", "stratify_by")
     if not tuned and any_of("epochs", "scheduler"):
         raise InputError("`epochs` or `scheduler` is for depth stage or full. At depth head all models train at once.")
-    if tuned and (mitigate or micn):
-        raise InputError("`mitigate` and the model micn need depth head. Use that depth, or leave them out.")
     if own and (mitigate or micn):
         raise InputError("`mitigate` and the model micn train models of ours. Leave them out, or your own model.")
     if tuned and not tunable:
@@ -190,7 +201,7 @@ def audit_steps(config: AuditConfig, images: bool = True, own: bool = False) -> 
     taken = {
         "Running your model": own and images,
         "Testing your model": own,
-        "Computing image features": images and not own and config.depth == "head",
+        "Computing image features": images and not own and config.needs_features,
         "Training the sweep": True,
         "Testing the sweep": True,
         "Finding the carriers": config.model == "micn",

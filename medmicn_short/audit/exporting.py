@@ -6,7 +6,7 @@
 __all__ = ['MAX_AUDITED_CONCEPTS', 'select_concepts', 'Exported', 'FeatureSet']
 
 # %% ../../nbs/audit/exporting.ipynb #506f0efb
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -65,7 +65,7 @@ def _test_network(frozen: "FeatureSet", network: Network) -> ResultRecord:
 # %% ../../nbs/audit/exporting.ipynb #94579bad
 @dataclass(frozen=True, eq=False)
 class FeatureSet:
-    """What an audit at depth head trains on."""
+    """A backbone, and the features that an audit's heads are fitted to."""
 
     cohort: Cohort
     backbone: Backbone
@@ -73,6 +73,11 @@ class FeatureSet:
     concepts: Concepts | None
     seed: int
     resample: str = "none"  # how the cohort was thinned
+    depth: str = "head"  # how far the audit's models were tuned
+
+    def tuned_as(self, tuned: tuple[Backbone, Tensor] | None) -> "FeatureSet":
+        """With a `tuned` backbone and its features, if there is one."""
+        return replace(self, backbone=tuned[0].requires_grad_(False), features=tuned[1]) if tuned else self
 
     @property
     def device(self) -> torch.device:
@@ -109,7 +114,7 @@ class FeatureSet:
             synthetic=cohort.synthetic,
             automatic_concepts=cohort.automatic_concepts and bool(self.concepts),
             rules=rules,
-            plan=settings | {"seed": self.seed},
+            plan=settings | {"seed": self.seed} | ({"tuned": self.depth} if self.depth != "head" else {}),
             history=[],
             patients=record_patients(cohort),
             training=record_training(cohort, self.backbone.spec, self.resample),

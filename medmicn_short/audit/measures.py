@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .encoding import chance_error, encoding_error, linear_probe
 from .sweep import Sweep
+from ..core.cores import side_by_side
 from ..core.progress import track
 from ..metrics.classification import auc, best_f1_threshold, class_aucs, mean_auc, predict_labels
 from ..metrics.cross_fitting import out_of_fold, split_folds, tune_folds
@@ -42,6 +43,11 @@ class Measures:
     fold_y_pred: tuple[np.ndarray, ...] = ()  # each fold's baseline's predictions for every image
 
 # %% ../../nbs/audit/measures.ipynb #102bd2e8
+def _test_draws(targets: Targets, rng: np.random.Generator) -> list[np.ndarray]:
+    drawn = targets.part("test") if targets.fold is None else targets
+    return [weights[:, drawn.split == "test"].astype("uint8") for weights in patient_draws(drawn.patient, DRAWS, rng)]
+
+
 def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Measures:
     """Threshold and filter on validation data; measure on test data."""
     val, test, baseline = sweep.targets.part("val"), sweep.targets.part("test"), sweep.scale == 0
@@ -51,11 +57,12 @@ def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Me
     y_pred = out_of_fold(sweep.targets, by_fold)[:, sweep.targets.split == "test"] > 0
     auc, error = class_aucs(sweep.scores_on("test"), test), encoding_error(sweep.probes, test.attribute)
     everyone = np.ones((1, len(test.label)))
-    rows = [
-        (mean_auc(auc(w)), error(w), unfairness(y_pred, test.label, test.attribute, w))
-        for group in ([everyone], track(patient_draws(test.patient, DRAWS, rng, 100), total=-(-DRAWS // 100)))
-        for w in group
-    ]
+    draws = _test_draws(sweep.targets, rng)
+
+    def under(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        return mean_auc(auc(weights)), error(weights), unfairness(y_pred, test.label, test.attribute, weights)
+
+    rows = [under(everyone), *track(side_by_side(lambda w: under(w.astype(float)), draws), total=len(draws))]
     aucs, errors, gaps = map(np.concatenate, zip(*rows, strict=True))
     models = pd.DataFrame({"scale": sweep.scale, "seed": sweep.seed, "auc": aucs[0], "encoding_error": errors[0]})
     models = models.assign(unfairness=gaps[0], kept=val_auc >= floor, val_auc=val_auc)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_MODELS', 'gradient_scales', 'patient_weights', 'seed_streams', 'Sweep', 'probe_outputs', 'make_sweep',
-           'join_sweeps', 'check_sweep', 'FittedFold', 'fit_fold', 'sweep_folds', 'run_sweep']
+           'join_sweeps', 'check_sweep', 'FittedFold', 'fit_projection', 'fit_fold', 'sweep_folds', 'run_sweep']
 
 # %% ../../nbs/audit/sweep.ipynb #9419bc84
 from collections.abc import Sequence
@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 
 from .encoding import linear_probe
+from ..core.cores import side_by_side
 from ..core.errors import InputError, format_list
 from ..core.progress import track
 from ..data.splits import SPLITS
 from ..metrics.cross_fitting import out_of_fold, split_folds
 from ..metrics.targets import Targets
+from ..models.backbones import Backbone
 from ..models.ensemble import Stack
 from ..models.network import Projection
 from ..training.batched import Concepts, SweepConfig, train_concept_stack, train_stack
@@ -75,6 +77,7 @@ class Sweep:
 def probe_outputs(encoded: Tensor, targets: Targets) -> np.ndarray:
     """From representations (seeds, scales, units, n), the probes' test outputs (seeds, scales, k, test)."""
     train, test = targets.split == "train", targets.split == "test"
+    train &= ~encoded[:, :, 0].isnan().flatten(0, 1).any(0).numpy()  # tuned models read out only some of them
     return np.stack([linear_probe(one, targets.attribute, train)[..., test] for one in encoded])
 
 
@@ -125,6 +128,12 @@ class FittedFold:
     projection: Projection
     x: Tensor  # (images, components)
     stack: Stack
+    tuned: tuple[Backbone, Tensor] | None = None  # a backbone that was tuned with the stack, and its features
+
+
+def fit_projection(features: Tensor, fold: Targets) -> Projection:
+    """The projection of one fold's training images."""
+    return Projection.fit(features, torch.from_numpy(np.flatnonzero(fold.split == "train")))
 
 
 def fit_fold(
@@ -137,10 +146,11 @@ def fit_fold(
     sample_weight: np.ndarray | None = None,
     clinical_weight: Sequence[float] | None = None,
     config: SweepConfig | None = None,
+    projection: Projection | None = None,
 ) -> FittedFold:
     """Fit a projection and a stack on the training images of `fold`: black boxes, unless there are `concepts`."""
     rows, train = torch.from_numpy(np.flatnonzero(fold.split == "train")), fold.part("train")
-    projection = Projection.fit(features, rows)
+    projection = projection or fit_projection(features, fold)
     sample_weight = patient_weights(train.patient) if sample_weight is None else sample_weight
     x, weights = projection(features).to(device), (clinical_weight, torch.from_numpy(sample_weight))
     task = x[rows], torch.from_numpy(train.label), train.attribute
@@ -180,13 +190,16 @@ def sweep_folds(
     The record of the sweep, and each fold's trained stack.
     """
     check_sweep(targets, n_scales, n_seeds)
-    scales, seeds, sweeps, folds = gradient_scales(n_scales), seed_streams(seed, n_seeds), [], []
-    for fold in track(split_folds(targets), "Training the sweep"):
-        fitted = fit_fold(features, fold, [*scales, 1], seeds, device, concepts, None, [1] * n_scales + [0], config)
+    scales, seeds, clinical = gradient_scales(n_scales), seed_streams(seed, n_seeds), [1] * n_scales + [0]
+
+    def sweep_fold(job: tuple[Targets, Projection]) -> tuple[Sweep, FittedFold]:
+        fitted = fit_fold(features, job[0], [*scales, 1], seeds, device, concepts, None, clinical, config, job[1])
         scores, encoded = fitted.stack.read_out(fitted.x)
-        sweeps.append(make_sweep(fold, scales, scores.numpy(), probe_outputs(encoded, fold)))
-        folds.append(fitted)
-    return join_sweeps(targets, sweeps), folds
+        return make_sweep(job[0], scales, scores.numpy(), probe_outputs(encoded, job[0])), fitted
+
+    jobs = [(fold, fit_projection(features, fold)) for fold in split_folds(targets)]
+    sweeps, folds = zip(*track(side_by_side(sweep_fold, jobs, device), "Training the sweep", len(jobs)), strict=True)
+    return join_sweeps(targets, sweeps), list(folds)
 
 
 def run_sweep(

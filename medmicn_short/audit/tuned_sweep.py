@@ -7,23 +7,28 @@ __all__ = ['TUNING_VERSION', 'Trial', 'TrialResult', 'run_trial', 'tuned_sweep']
 
 # %% ../../nbs/audit/tuned_sweep.ipynb #7eaa0061
 import threading
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
+from safetensors.torch import load_file, save_file
 
 from .sweep import Sweep, gradient_scales, make_sweep, probe_outputs, seed_streams
+from ..core.cores import fit_threads
 from ..core.files import atomic_write, digest, file_digest
 from ..core.progress import track
 from ..core.settings import cache_folder, describe_device, pick_device, seeded
 from ..metrics.targets import Targets
 from ..models.adapters import ModelAdapter
-from ..training.distributed import on_cluster
+from ..training.distributed import on_cluster, worker_threads
 from ..training.features import own_key, weights_digest
-from ..training.fine_tuning import FineTuneConfig, tune
+from ..training.fine_tuning import BASE_EPOCHS, FineTuneConfig, Tuner, branch, fit_tops, tune
+from ..training.tuning_step import Top
 
 # %% ../../nbs/audit/tuned_sweep.ipynb #5eaeabdb
 @dataclass(frozen=True)
@@ -33,6 +38,11 @@ class Trial:
     scale: float
     seed: int
     clinical: bool = True  # False for the lower bound, which learns the attribute alone
+
+    @property
+    def rounded(self) -> float:
+        """The scale as its file names it, so that every grid with this scale trains the same model."""
+        return float(f"{self.scale:.6g}")
 
     @property
     def file(self) -> str:
@@ -55,21 +65,22 @@ def run_trial(shared: tuple[FineTuneConfig, str | None], trial: Trial) -> TrialR
     """Train `trial` on the device of that name."""
     config, device = shared[0], pick_device(shared[1])
     with _ONE_AT_A_TIME:
-        scores, encoded = tune(config, float(f"{trial.scale:.6g}"), trial.clinical, trial.seed, device)
+        scores, encoded = tune(config, trial.rounded, trial.clinical, trial.seed, device)
     return TrialResult(scores[0, 0].numpy(), encoded[0, 0].numpy(), describe_device(device))
 
 # %% ../../nbs/audit/tuned_sweep.ipynb #c665f74b
-TUNING_VERSION = 1
+TUNING_VERSION = 2
 
 
 def _store(config: FineTuneConfig) -> Path:
     with seeded(0):
-        network, training = config.make_network(torch.device("cpu"))
+        network = config.make_network(torch.device("cpu"))[0]
     images = np.frombuffer(b"".join(map(file_digest, config.paths)), "uint8")
     data = config.train, config.label, config.attribute.columns, config.sample_weight
     spec = own_key(config.spec, config.paths[0]) if isinstance(config.spec, ModelAdapter) else asdict(config.spec)
-    model = spec, config.depth, training.as_stored(), weights_digest(network.backbone)
-    return cache_folder() / "sweeps" / digest(TUNING_VERSION, *model, images, *data)
+    model = spec, config.depth, config.epochs or BASE_EPOCHS, config.augment, weights_digest(network.backbone)
+    concepts = (config.concepts.head, config.concepts.labels.numpy()) if config.concepts else ()
+    return cache_folder() / "sweeps" / digest(TUNING_VERSION, *model, config.probed, images, *data, *concepts)
 
 
 def _load(path: Path) -> TrialResult | None:
@@ -78,6 +89,56 @@ def _load(path: Path) -> TrialResult | None:
             return TrialResult(file.get_tensor("scores"), file.get_tensor("encoded"), file.metadata()["device"])
     except (FileNotFoundError, SafetensorError):
         return None
+
+# %% ../../nbs/audit/tuned_sweep.ipynb #3d9fe181
+class _Group(NamedTuple):
+    row: tuple[Trial, ...]  # all the trials of one seed
+    wanted: tuple[Trial, ...]
+
+
+class _Bench:
+    def __init__(self, config: FineTuneConfig, key: str, tuner: Tuner) -> None:
+        self.config, self.tuner, self.bases = replace(config), tuner, cache_folder() / "sweeps" / key / "bases"
+        self.base: dict[str, torch.Tensor] = {}
+        self.tops: dict[Trial, Top] = {}
+
+    def _prepare(self, row: Sequence[Trial]) -> None:
+        config, tuner, seed = self.config, self.tuner, row[0].seed
+        try:
+            self.base = load_file(path := self.bases / f"{seed}.safetensors")
+        except (FileNotFoundError, SafetensorError):
+            self.base = tuner.base(config, seed)
+            with atomic_write(path) as partial:
+                save_file(self.base, partial)
+        tuner.load(self.base)
+        scales, clinical = [trial.rounded for trial in row], [float(trial.clinical) for trial in row]
+        self.tops = dict(zip(row, fit_tops(config, tuner.features(config.train), scales, clinical, seed), strict=True))
+
+    def run(self, group: _Group) -> Iterator[tuple[Trial, TrialResult]]:
+        for trial in group.wanted:
+            if trial not in self.tops:
+                self._prepare(group.row)
+            self.tuner.load(self.base)
+            scores, encoded = branch(self.tuner, self.config, self.tops[trial], trial.clinical, trial.seed)
+            yield trial, TrialResult(scores[0, 0].numpy(), encoded[0, 0].numpy(), describe_device(self.tuner.device))
+
+# %% ../../nbs/audit/tuned_sweep.ipynb #bc4f552f
+_BENCHES: WeakKeyDictionary[FineTuneConfig, _Bench] = WeakKeyDictionary()
+
+
+def _run_group(shared: tuple[FineTuneConfig, str, str | None], group: _Group) -> list[tuple[Trial, TrialResult]]:
+    config, key, device = shared
+    with _ONE_AT_A_TIME:
+        fit_threads(worker_threads())
+        if config not in _BENCHES:
+            _BENCHES[config] = _Bench(config, key, Tuner(config, pick_device(device)))
+        return list(_BENCHES[config].run(group))
+
+
+def _cut_groups(rows: Sequence[_Group]) -> list[_Group]:
+    size = min(8, max(1, sum(len(row.wanted) for row in rows) // 8))
+    starts = range(0, max(len(row.wanted) for row in rows), size)
+    return [_Group(one.row, one.wanted[at : at + size]) for at in starts for one in rows if one.wanted[at:]]
 
 # %% ../../nbs/audit/tuned_sweep.ipynb #9af42aab
 def tuned_sweep(
@@ -88,19 +149,31 @@ def tuned_sweep(
     seed: int,
     device: str | None,
     scheduler: str | None,
+    get_tuner: Callable[[], Tuner] | None = None,
 ) -> tuple[Sweep, list[str]]:
-    """The sweep of `config`, and the devices that trained it. Finished trials are not trained again."""
-    scales, store, shared = gradient_scales(n_scales), _store(config), (config, device)
+    """The sweep of `config`, and the devices that trained it. `get_tuner` lends a tuner that others use too."""
+    scales, store = gradient_scales(n_scales), _store(config)
     grid = [
-        [*(Trial(scale, s) for scale in scales.tolist()), Trial(1.0, s, False)] for s in seed_streams(seed, n_seeds)
+        (*(Trial(scale, s) for scale in scales.tolist()), Trial(1.0, s, False)) for s in seed_streams(seed, n_seeds)
     ]
     done = {trial: result for row in grid for trial in row if (result := _load(store / trial.file))}
-    todo = [trial for row in grid for trial in row if trial not in done]
-    here = ((trial, run_trial(shared, trial)) for trial in todo)
-    finishing = on_cluster(run_trial, shared, todo, scheduler) if scheduler and todo else here
-    for trial, result in track(finishing, total=len(todo), unit="model", initial=len(done)):
+    rows = [_Group(row, wanted) for row in grid if (wanted := tuple(trial for trial in row if trial not in done))]
+
+    def finishing() -> Iterator[tuple[Trial, TrialResult]]:
+        if rows and scheduler:
+            for _, results in on_cluster(_run_group, (config, store.name, device), _cut_groups(rows), scheduler):
+                yield from results
+        elif rows:
+            bench = _Bench(config, store.name, get_tuner() if get_tuner else Tuner(config, pick_device(device)))
+            for row in rows:
+                yield from bench.run(row)
+
+    for trial, result in track(
+        finishing(), total=sum(len(row.wanted) for row in rows), unit="model", initial=len(done)
+    ):
         with atomic_write(store / trial.file) as partial:
-            save_file({"scores": result.scores, "encoded": result.encoded}, partial, {"device": result.device})
+            arrays = {"scores": torch.tensor(result.scores), "encoded": torch.tensor(result.encoded)}
+            save_file(arrays, partial, {"device": result.device})
         done[trial] = result
     scores, encoded = (
         np.array([[getattr(done[u], name) for u in row] for row in grid]) for name in ("scores", "encoded")

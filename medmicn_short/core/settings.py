@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING
 
 import platformdirs
 
+from .cores import fit_threads
 from .errors import InputError
 
 if TYPE_CHECKING:
@@ -61,7 +62,7 @@ def _fault(gpu: str) -> str | None:
     """Why `gpu` cannot compute, if it cannot."""
     import torch
 
-    if not torch.cuda.is_available():
+    if gpu != "mps" and not torch.cuda.is_available():
         return "torch cannot start CUDA; the driver may be too old for it"
     try:
         torch.ones(1, device=gpu).add(1).item()
@@ -76,16 +77,17 @@ def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
 
     wanted = (setting("device", str(name) if name else None) or "auto").lower()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    available = ["cpu", *(["cuda", *gpus] if gpus else [])]
+    available = ["cpu", *(["cuda", *gpus] if gpus else []), *["mps"] * torch.backends.mps.is_available()]
     if wanted not in ("auto", *available):
         raise InputError(f"The device '{wanted}' is not available. Choose from: auto, {', '.join(available)}.")
-    chosen = wanted if wanted != "auto" else "cuda" if gpus else "cpu"
+    chosen = wanted if wanted != "auto" else "cuda" if gpus else available[-1]
     if chosen != "cpu" and (fault := _fault(chosen)):
         problem = f"The GPU cannot be used ({fault}). Update its driver, or install a torch that is built for it"
         if wanted != "auto":
             raise InputError(f"{problem}, or set `device` to cpu.")
         warnings.warn(f"{problem}. Running on the CPU.", stacklevel=1)
         chosen = "cpu"
+    fit_threads()
     return torch.device(chosen)
 
 # %% ../../nbs/core/settings.ipynb #22859b09
@@ -95,7 +97,7 @@ def fast_dtype(device: "torch.device") -> "torch.dtype":
 
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+    return torch.bfloat16 if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
 def mixed_precision(device: "torch.device") -> "torch.autocast":
@@ -111,6 +113,7 @@ def describe_device(device: "torch.device") -> str:
     import torch
 
     hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    hardware = "Apple's GPU" if device.type == "mps" else hardware
     return f"{device} ({hardware}, {str(fast_dtype(device)).removeprefix('torch.')})"
 
 # %% ../../nbs/core/settings.ipynb #045a19a9

@@ -72,15 +72,22 @@ class Stack(nn.Module):
 
     @torch.no_grad()
     def read_out(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """For rows (n, d), on the CPU: logits, or of several classes log probabilities; and the representations."""
+        """For rows ([seeds,] n, d), on the CPU: logits, or log probabilities of classes; and the representations."""
         seeds, scales, classes, width = self.clinical_head.weight.shape
-        scores, encoded = (torch.empty(seeds, scales, size, len(x)) for size in (classes, width))
-        for start in range(0, len(x), 512):
+        scores, encoded = (torch.empty(seeds, scales, size, x.shape[-2]) for size in (classes, width))
+        for start in range(0, x.shape[-2], 512):
             rows = slice(start, start + 512)
-            encoded[..., rows] = part = self.encoder(x[rows].T.expand(seeds, 1, -1, -1))
+            encoded[..., rows] = part = self.encoder(x[..., rows, :].mT.expand(seeds, -1, -1)[:, None])
             logits = self.clinical(part)
             scores[..., rows] = logits.log_softmax(2) if classes > 1 else logits
         return scores.squeeze(2), encoded
+
+    def column(self, index: int) -> Self:
+        """A copy with one scale's models alone."""
+        alone = copy.deepcopy(self)
+        for name, tensor in [*alone.named_parameters(), *alone.named_buffers()]:
+            tensor.grad, tensor.data = None, tensor.data.narrow(0 if name == "scales" else 1, index, 1).clone()
+        return alone
 
 # %% ../../nbs/models/ensemble.ipynb #e983191d
 STACK_EMBEDDING = 2
@@ -121,10 +128,3 @@ class ConceptStack(Stack):
 
     def clinical(self, representation: Tensor) -> Tensor:
         return self.decide(self.parts(representation)[1])
-
-    def column(self, index: int) -> Self:
-        """A copy with one scale's models alone."""
-        alone = copy.deepcopy(self)
-        for name, tensor in [*alone.named_parameters(), *alone.named_buffers()]:
-            tensor.grad, tensor.data = None, tensor.data.narrow(0 if name == "scales" else 1, index, 1).clone()
-        return alone

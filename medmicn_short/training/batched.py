@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['TaskLoss', 'BYPASS', 'CONCEPT_SWEEP_CONFIG', 'CONCEPT_WEIGHT', 'GUARD_WEIGHT', 'SweepConfig', 'optimise',
-           'train_stack', 'Concepts', 'train_concept_stack']
+           'black_box_loss', 'train_stack', 'Concepts', 'concept_loss', 'train_concept_stack']
 
 # %% ../../nbs/training/batched.ipynb #5fd0358a
 from collections.abc import Callable, Sequence
@@ -76,12 +76,19 @@ def optimise(
         {"params": stack.attribute_head.parameters(), "lr": config.learning_rate * config.attribute_speed},
     ]
     optimiser = torch.optim.AdamW(groups, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    weight, count = torch.ones(len(x)) if sample_weight is None else sample_weight, config.steps * config.batch_size
-    draws = torch.stack([torch.multinomial(weight, count, replacement=True, generator=g) for g in generators])
+    weights = (torch.ones(len(x)) if sample_weight is None else sample_weight).expand(len(generators), -1)
+    count, streams = config.steps * config.batch_size, zip(weights, generators, strict=True)
+    draws = torch.stack([torch.multinomial(weight, count, replacement=True, generator=g) for weight, g in streams])
     batches = draws.to(x.device).split(config.batch_size, 1)
     train_steps(optimiser, batches, compute_loss, lambda step: hold_then_decay(step / config.steps))
 
 # %% ../../nbs/training/batched.ipynb #ba91995e
+def black_box_loss(stack: Stack, label: Tensor, weight: Tensor) -> TaskLoss:
+    """The clinical loss of each model of `stack`, times its scale's `weight`."""
+    labels = label.to(weight.device)
+    return lambda encoded, rows: weight * clinical_loss(stack.clinical(encoded).squeeze(2).float(), labels[rows])
+
+
 def train_stack(
     x: Tensor,
     label: Tensor,
@@ -107,18 +114,14 @@ def train_stack(
     config : SweepConfig
     clinical_weight : sequence of float, optional
         The weight of the clinical loss at each scale. By default 1.
-    sample_weight : tensor of shape (n_images,), optional
+    sample_weight : tensor of shape (n_images,) or (n_seeds, n_images), optional
         How often each image is drawn. By default, all equally.
     """
-    generators, labels = [torch.Generator().manual_seed(seed) for seed in seeds], label.to(x.device)
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     weight = torch.tensor(clinical_weight or [1.0] * len(scales), device=x.device)
     sizes = config.hidden, config.width, clinical_outputs(label)
     stack = Stack(x.shape[1], attribute.columns.shape[1], torch.tensor(scales).float(), generators, *sizes).to(x.device)
-
-    def task_loss(representation: Tensor, rows: Tensor) -> Tensor:
-        return weight * clinical_loss(stack.clinical(representation).squeeze(2).float(), labels[rows])
-
-    optimise(stack, x, attribute, task_loss, generators, config, sample_weight)
+    optimise(stack, x, attribute, black_box_loss(stack, label, weight), generators, config, sample_weight)
     return stack
 
 # %% ../../nbs/training/batched.ipynb #2a8bd02b
@@ -185,6 +188,27 @@ class _Guard:
         return GUARD_WEIGHT * (self.running * slopes).mean(2).sum(2)
 
 # %% ../../nbs/training/batched.ipynb #93c73d75
+def concept_loss(
+    stack: ConceptStack, label: Tensor, attribute: Attribute, concepts: Concepts, weight: Tensor, sample_weight: Tensor
+) -> TaskLoss:
+    """The clinical and concept losses of each model of `stack`, and any guard, times its scale's `weight`."""
+    guarded = torch.tensor([part in concepts.guarded for part in concepts.parts], device=weight.device)
+    guard = _Guard(guarded, label, attribute, sample_weight) if concepts.guarded else None
+    labels, truth = label.to(weight.device), concepts.labels.to(weight.device)
+    rare = concept_weights(truth)
+    # A positive label weighs more where it is rare, and an unknown one nothing.
+    importance, truth = (1 + (rare - 1) * truth).nan_to_num(), truth.nan_to_num()
+
+    def task_loss(representation: Tensor, rows: Tensor) -> Tensor:
+        logits, parts = stack.parts(representation)
+        wanted, counts = truth[rows].mT[:, None].expand_as(logits), importance[rows].mT[:, None]
+        misses = F.binary_cross_entropy_with_logits(logits.float(), wanted, counts, reduction="none").mean((2, 3))
+        loss = clinical_loss(stack.decide(parts).squeeze(2).float(), labels[rows]) + CONCEPT_WEIGHT * misses
+        return weight * (loss + guard(stack, parts, rows) if guard else loss)
+
+    return task_loss
+
+
 def train_concept_stack(
     x: Tensor,
     label: Tensor,
@@ -201,19 +225,7 @@ def train_concept_stack(
     sizes = config.hidden, config.width, clinical_outputs(label)
     stack = ConceptStack(x.shape[1], attribute.columns.shape[1], torch.tensor(scales).float(), generators, *sizes)
     _add_head(stack, label[sample_weight > 0], concepts[sample_weight > 0], generators)
-    guarded = torch.tensor([part in concepts.guarded for part in concepts.parts], device=x.device)
-    guard = _Guard(guarded, label, attribute, sample_weight) if concepts.guarded else None
-    labels, truth = label.to(x.device), concepts.labels.to(x.device)
-    weight, rare = torch.tensor(clinical_weight or [1.0] * len(scales), device=x.device), concept_weights(truth)
-    # A positive label weighs more where it is rare, and an unknown one nothing.
-    importance, truth = (1 + (rare - 1) * truth).nan_to_num(), truth.nan_to_num()
-
-    def task_loss(representation: Tensor, rows: Tensor) -> Tensor:
-        logits, parts = stack.parts(representation)
-        wanted, counts = truth[rows].mT[:, None].expand_as(logits), importance[rows].mT[:, None]
-        misses = F.binary_cross_entropy_with_logits(logits.float(), wanted, counts, reduction="none").mean((2, 3))
-        loss = clinical_loss(stack.decide(parts).squeeze(2).float(), labels[rows]) + CONCEPT_WEIGHT * misses
-        return weight * (loss + guard(stack, parts, rows) if guard else loss)
-
+    weight = torch.tensor(clinical_weight or [1.0] * len(scales), device=x.device)
+    task_loss = concept_loss(stack, label, attribute, concepts, weight, sample_weight)
     optimise(stack.to(x.device), x, attribute, task_loss, generators, config, sample_weight)
     return stack

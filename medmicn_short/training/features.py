@@ -13,6 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import asdict
+from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -23,6 +24,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..core.cores import side_by_side
 from ..core.errors import InputError, format_list
 from ..core.files import atomic_write, digest, file_digest
 from ..core.progress import track
@@ -30,6 +32,7 @@ from ..core.settings import cache_folder, fast_dtype, mixed_precision
 from ..data.images import check_images
 from ..models.adapters import ModelAdapter, Step, find_stages, run_with_stages
 from ..models.backbones import GRID_CELLS, Backbone, pool_grid
+from ..models.folding import folded
 
 # %% ../../nbs/training/features.ipynb #6160131f
 CACHE_VERSION = 2
@@ -113,7 +116,7 @@ def cached_rows(
 # %% ../../nbs/training/features.ipynb #338eee85
 def batch_size_for(device: torch.device, image_size: int) -> int:
     """How many images to pass through a frozen backbone at once."""
-    return max(1, (256 if device.type == "cuda" else 16) * 128**2 // image_size**2)
+    return max(1, {"cuda": 256, "mps": 64}.get(device.type, 16) * 128**2 // image_size**2)
 
 
 def feature_store(backbone: Backbone, precise: bool = False) -> Store:
@@ -129,10 +132,17 @@ def extract_features(paths: Sequence[str], backbone: Backbone, precise: bool = F
     device = backbone.mean.device
     batch = batch_size_for(device, backbone.spec.read_size)
 
+    fast = cache(lambda: None if precise or device.type != "cpu" else folded(backbone))
+
+    def run(model: Backbone, names: list[str]) -> Tensor:
+        with torch.no_grad(), nullcontext() if precise else mixed_precision(device):
+            return torch.cat([pool_grid(model.levels(model.window(part))) for part in model.read(names).split(batch)])
+
     def compute(names: list[str]) -> Tensor:
-        with nullcontext() if precise else mixed_precision(device):
-            parts = backbone.read(names).split(batch)
-            return torch.cat([pool_grid(backbone.levels(backbone.window(part))) for part in parts])
+        if (model := fast()) is None:
+            return run(backbone, names)
+        batches = [names[start : start + batch] for start in range(0, len(names), batch)]
+        return torch.cat(list(side_by_side(lambda some: run(model, some), batches)))
 
     store = feature_store(backbone.eval(), precise)
     return cached_rows(paths, store.folder, store.width, compute, min(32 * batch, 1024), "Image features")
