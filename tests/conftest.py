@@ -25,7 +25,7 @@ import papermill
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from medmicn_short.audit import measures, patterns, sweep
+from medmicn_short.audit import measures, patterns, pipeline, sweep
 from medmicn_short.core import progress
 from medmicn_short.data.download import DOWNLOADS, Remote
 from medmicn_short.report.page import Plot
@@ -79,8 +79,9 @@ def run_cells(tmp_path, monkeypatch):
 
 @pytest.fixture
 def brief_sweeps(monkeypatch):
-    """A few training steps and bootstrap draws, for tests that do not depend on what a sweep learns."""
+    """One split, and a few training steps and bootstrap draws, for tests that do not depend on what a sweep learns."""
     monkeypatch.setattr(measures, "DRAWS", 20)
+    monkeypatch.setattr(pipeline, "MOST_SPLITS", 1)
     config = sweep.SweepConfig(steps=15)
     monkeypatch.setattr(sweep, "SweepConfig", lambda: config)
     monkeypatch.setattr(batched, "CONCEPT_SWEEP_CONFIG", replace(batched.CONCEPT_SWEEP_CONFIG, steps=30))

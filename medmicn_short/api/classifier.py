@@ -225,12 +225,12 @@ class Classifier(_InUse):
         """
         calibrate = _risks(self.origin).calibration if calibrated else np.asarray
         output, index = _infer(self.network, paths, concepts, warn=True)
-        return pd.DataFrame(calibrate(output.logits.double().softmax(1).cpu().numpy()), index, list(self.classes))
+        return pd.DataFrame(calibrate(output.y_proba), index, list(self.classes))
 
     def concept_scores(self, paths: Paths) -> pd.DataFrame:
         """Each concept's score, from 0 to 1: a DataFrame of shape (n_images, n_concepts). `paths` as in `predict`."""
         output, index = _infer(self.network, paths, None)
-        return pd.DataFrame(output.concepts.double().cpu().numpy(), index, list(self.concepts))
+        return pd.DataFrame(output.concepts.cpu().double().numpy(), index, list(self.concepts))
 
     def explain(self, path: str | Path, concepts: Corrections = None) -> Explanation:
         """Why the model says what it does about one image.
@@ -284,7 +284,7 @@ def load_model(
     folder : path
         It holds `model.json` and `model.safetensors`.
     device : str, optional
-        `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
+        `cpu`, `cuda`, `cuda:N` or `mps`. The default is a GPU if there is one.
     window, bit_depth : optional
         Only for files unlike those that it learnt from: a CT window, as a name or as a centre and a width in
         Hounsfield units; and the bits per pixel of 16-bit PNG or TIFF files.

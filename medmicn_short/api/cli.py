@@ -177,7 +177,7 @@ def _add_predict(commands: Any) -> None:
     predict.add_argument("--root", type=Path, metavar="FOLDER", help="where its paths start; default: its own folder")
     predict.add_argument("--window", help="for CT files unlike the training ones, such as lung")
     predict.add_argument("--bit-depth", type=int, metavar="BITS", help="for 16-bit files unlike the training ones")
-    predict.add_argument("--device", help="cpu, cuda or cuda:N")
+    predict.add_argument("--device", help="cpu, cuda, cuda:N or mps")
 
 # %% ../../nbs/api/cli.ipynb #01f70af4
 def _add_compare(commands: Any) -> None:

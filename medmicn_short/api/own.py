@@ -191,7 +191,7 @@ def predict_corrected(
     paths : path or sequence of n_images paths
         The image files. A Series keeps its index.
     device : str, optional
-        `cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.
+        `cpu`, `cuda`, `cuda:N` or `mps`. The default is a GPU if there is one.
 
     Returns
     -------

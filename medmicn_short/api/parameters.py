@@ -140,8 +140,8 @@ class Parameters(DataConfig, LabelReading, RunConfig):
     def check(self) -> None:
         """Refuse a word that is not among an option's choices, and a missing file. A report adds its own checks."""
         check_paths(self.with_choices().model_dump())
-        if self.device and not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device.lower()):
-            raise InputError(f"Unknown device '{self.device}'. Choose from: auto, cpu, cuda, cuda:N.")
+        if self.device and not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device.lower()):
+            raise InputError(f"Unknown device '{self.device}'. Choose from: auto, cpu, cuda, cuda:N, mps.")
 
     def arguments_of(self, function: Callable[..., Any]) -> dict[str, Any]:
         """Those parameters that `function` takes."""

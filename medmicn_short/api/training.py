@@ -79,7 +79,7 @@ def _record(trained: Trained, cohort: Cohort, notes: list[str]) -> ModelMetadata
     network, val = trained.network, cohort.table[cohort.table.split == "val"]
     output = network.head.infer(image_vectors(network, val.image.tolist(), cached=True))
     labels, design = make_training_labels(val, network)[0], network.design
-    held_out, y_proba = (labels.cpu().numpy(), val.patient.to_numpy()), output.logits.double().softmax(1).cpu().numpy()
+    held_out, y_proba = (labels.cpu().numpy(), val.patient.to_numpy()), output.y_proba
     scored = design.spatial or not cohort.synthetic  # the phantom has so many masks that its saliency takes long
     return ModelMetadata(
         dataset=cohort.name,

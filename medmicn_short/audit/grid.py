@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..models.pooling import pool_to
+
 # %% ../../nbs/audit/grid.ipynb #66f33387
 _WHITE = 3 * 255  # the mean of three 8-bit channels is a whole number of these parts
 
@@ -51,7 +53,7 @@ def _peaks(maps: Tensor) -> Tensor:
     """`adaptive_max_pool2d`, which is faster once each band of rows is reduced to one."""
     if maps.shape[2] % GRID_SIDE == 0 and maps.is_contiguous():
         maps = maps.unflatten(2, (GRID_SIDE, -1)).amax(3)
-    return F.adaptive_max_pool2d(maps, GRID_SIDE)
+    return pool_to(maps, GRID_SIDE, GRID_SIDE, pool=F.adaptive_max_pool2d)
 
 
 def local_grid(images: Tensor, levels: Sequence[Tensor]) -> Tensor:
@@ -59,6 +61,6 @@ def local_grid(images: Tensor, levels: Sequence[Tensor]) -> Tensor:
     stage, grey, maps = levels[0].float(), _grey(images), overlay_maps(images)
     patches = F.avg_pool2d(maps.unfold(2, 4, 4).sum(-1), (1, 4)) / 4  # the means of 4 × 4 pixels
     averaged = [stage, patches, grey, (patches[:, 2:3] + 1e-3).log()]
-    means = [F.adaptive_avg_pool2d(one, GRID_SIDE) for one in averaged]
+    means = [pool_to(one, GRID_SIDE, GRID_SIDE) for one in averaged]
     peaks = [_peaks(one) for one in (stage, maps, patches, grey, 1 - grey)]
     return torch.cat([*means, *peaks], 1).permute(0, 2, 3, 1)

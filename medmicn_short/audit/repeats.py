@@ -18,7 +18,6 @@ from scipy.stats import rankdata
 from torch import Tensor
 from torch.nn import functional as F
 
-from . import sweep as sweeps
 from .measures import Measures, measure
 from medmicn_short.audit.sweep import (
     Sweep,
@@ -28,6 +27,7 @@ from medmicn_short.audit.sweep import (
     make_sweep,
     patient_weights,
     probe_outputs,
+    seed_streams,
 )
 from .verdict import SweepAnalysis, Verdict, name_finding, side_p_values
 from ..core.cores import side_by_side
@@ -39,7 +39,7 @@ from ..metrics.error_tests import ALPHA, association_p
 from ..metrics.targets import Targets
 from ..models.ensemble import Stack
 from ..models.network import Projection
-from ..training.batched import Concepts, train_concept_stack, train_stack
+from ..training.batched import Concepts, SweepConfig, train_concept_stack, train_stack
 
 # %% ../../nbs/audit/repeats.ipynb #626912f4
 def trend_draws(measures: Measures) -> np.ndarray:
@@ -66,14 +66,9 @@ def pool_splits(verdict: Verdict, rhos: np.ndarray, p_association: float, rng: n
     others = map(side_p_values, rng.multinomial(count, np.full(count, 1 / count), 400) @ rhos[:, 1:])
     stability = float(np.mean([name_finding(max(p, p_association), opposite) == found for p, opposite in others]))
     close = any(ALPHA / 2 < p < 2 * ALPHA for p in (p_value, 2 * p_opposite))
-    p_values = {"p_value": p_value, "p_trend": p_trend, "p_association": p_association}
-    about = {
-        "splits": count,
-        "mean_rho": rhos[:, 0].mean(),
-        "stability": stability,
-        "p_protective": min(1, 2 * p_opposite),
-    }
-    return replace(verdict, verdict=found, borderline=close or stability < STABLE, **p_values, **about)
+    verdict = replace(verdict, p_value=p_value, p_trend=p_trend, p_association=p_association)
+    verdict = replace(verdict, verdict=found, p_protective=min(1, 2 * p_opposite), mean_rho=rhos[:, 0].mean())
+    return replace(verdict, splits=count, stability=stability, borderline=close or stability < STABLE)
 
 # %% ../../nbs/audit/repeats.ipynb #d053f4e7
 REPEAT_SCALES, _PROJECTED = 13, 2048
@@ -97,7 +92,7 @@ def _sweep_together(
 ) -> list[Sweep]:
     width, rows = max(one.shape[1] for one in x), [np.flatnonzero(fold.split == "train") for fold in folds]
     x, everyone = [F.pad(one, (0, width - one.shape[1])) for one in x], np.concatenate(rows)
-    train, seeds = folds[0][everyone], sweeps.seed_streams(seed, len(folds))
+    train, seeds = folds[0][everyone], seed_streams(seed, len(folds))
     task = (
         torch.cat([one[own] for one, own in zip(x, rows, strict=True)]),
         torch.from_numpy(train.label),
@@ -110,7 +105,7 @@ def _sweep_together(
             *task, concepts[torch.from_numpy(everyone)], scales.tolist(), seeds, None, weights[0]
         )
     else:
-        stack = train_stack(*task, scales.tolist(), seeds, sweeps.SweepConfig(), None, weights)
+        stack = train_stack(*task, scales.tolist(), seeds, SweepConfig(), None, weights)
     scores, encoded = stack.read_out(torch.stack(x))
     last_twice = [*range(len(scales)), -1]  # a record needs a bound, which nobody reads here
     return [

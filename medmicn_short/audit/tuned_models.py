@@ -42,10 +42,11 @@ class Tuning:
 
     def _config(self, fold: Targets, concepts: Concepts | None, weights: np.ndarray | None = None) -> FineTuneConfig:
         train, rows = fold.part("train"), np.flatnonzero(fold.split == "train")
-        how = self.config.depth, self.config.epochs, "upright" if self.cohort.upright else "free"
+        augment = "upright" if self.cohort.upright else "free"
         data = rows, train.label, train.attribute, patient_weights(train.patient) if weights is None else weights
         own = concepts[torch.from_numpy(rows)] if concepts else None
-        return FineTuneConfig(self.trunk, *how, self.cohort.table.image.tolist(), *data, own, PROBED)
+        depth, epochs, paths = self.config.depth, self.config.epochs, self.cohort.table.image.tolist()
+        return FineTuneConfig(self.trunk, depth, epochs, augment, paths, *data, concepts=own, probed=PROBED)
 
     @cached_property
     def tuner(self) -> Tuner:

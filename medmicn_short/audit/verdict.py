@@ -7,7 +7,7 @@ __all__ = ['MIN_MODELS', 'MIN_MOVE', 'Verdict', 'side_p_values', 'name_finding',
            'analyse_sweep']
 
 # %% ../../nbs/audit/verdict.ipynb #a4537e48
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -118,8 +118,8 @@ def decide(measures: Measures, targets: Targets, rng: np.random.Generator) -> Ve
     rho_interval, effect_interval = (tuple(pd.Series(draws).quantile([0.025, 0.975])) for draws in (rhos, effects))
     smallest = np.nan if reasons else (norm.isf(ALPHA) + norm.ppf(POWER)) * pd.Series(effects).std()
     verdict, sizes = "inconclusive" if reasons else found, (rho, rho_interval, effect, effect_interval, smallest)
-    p_values = p_value, p_trend, p_association, published
-    return Verdict(verdict, tuple(reasons), *p_values, *sizes, min(1, 2 * p_opposite), close and not reasons)
+    result = Verdict(verdict, tuple(reasons), p_value, p_trend, p_association, published, *sizes)
+    return replace(result, p_protective=min(1, 2 * p_opposite), borderline=close and not reasons)
 
 # %% ../../nbs/audit/verdict.ipynb #c9f6cd01
 @dataclass(frozen=True)

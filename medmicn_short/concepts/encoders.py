@@ -18,6 +18,7 @@ from ..core.files import digest
 from ..core.settings import cache_folder, fast_dtype, mixed_precision, seeded
 from ..data.images import read_squares, square_batches
 from ..models.backbones import Backbone, BackboneSpec
+from ..models.pooling import pool_to
 from ..training.features import batch_size_for, cached_rows, weights_digest
 from ..training.feeding import augmented
 
@@ -135,7 +136,7 @@ class BackbonePatches(Encoder):
         with mixed_precision(self.device):
             levels = self.backbone.levels(images)
         side = min(levels[1].shape[-1], _LARGEST_GRID)
-        maps = torch.cat([F.adaptive_avg_pool2d(level.float(), side) for level in levels], 1).permute(0, 2, 3, 1)
+        maps = torch.cat([pool_to(level.float(), side, side) for level in levels], 1).permute(0, 2, 3, 1)
         return (maps.sign() * maps.abs().sqrt() - self.centre) / self.scale
 
     def features(self, images: Tensor) -> Tensor:

@@ -125,7 +125,7 @@ class RunConfig(Config):
         ge=1,
     )
     seed: int = option(0, "run", "Fixes the split and the models.", ge=0, lt=2**32)
-    device: str | None = option(None, "run", "`cpu`, `cuda` or `cuda:N`. The default is a GPU if there is one.")
+    device: str | None = option(None, "run", "`cpu`, `cuda`, `cuda:N` or `mps`. The default is a GPU if there is one.")
 
 
 class BackboneConfig(RunConfig):

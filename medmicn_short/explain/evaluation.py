@@ -34,7 +34,7 @@ def measure_network(network: Network, origin: ModelMetadata, cohort: Cohort) -> 
         describe_images(network, table.image.tolist(), cached=True),
     )
     begin("Measuring the classifier", bar=False)
-    y_proba, test = network.head.infer(f).logits.double().softmax(1).cpu().numpy(), (table.split == "test").to_numpy()
+    y_proba, test = network.head.infer(f).y_proba, (table.split == "test").to_numpy()
     predictions = cohort.listed().assign(predicted=np.array(classes)[y_proba.argmax(1)], probability=y_proba.max(1))
     predictions[[f"p_{name}" for name in classes]] = y_proba
     if origin.risks and network.familiarity:

@@ -41,7 +41,7 @@ def tabulate_predictions(network: Network, risks: RiskRecord | None, paths: Sequ
     key = digest(CACHE_VERSION, asdict(network.backbone.spec), weights_digest(network))
     store = Store(cache_folder() / "vectors" / key, WIDTH + network.head.layout.pooled + 1, torch.float32)
     rows, classes = cached_together(paths, [store], compute, 256, "Predicting")[0], np.array(network.design.classes)
-    y_proba = network.head.infer(rows[:, :-1].to(network.device)).logits.double().softmax(1).cpu().numpy()
+    y_proba = network.head.infer(rows[:, :-1].to(network.device)).y_proba
     columns = {"image": paths, "predicted": classes[decide(y_proba, risks)]}
     columns |= {f"p_{name}": y_proba[:, index] for index, name in enumerate(classes)}
     if risks:

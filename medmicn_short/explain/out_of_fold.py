@@ -38,7 +38,7 @@ def score_fold(network: Network, cohort: Cohort, fold: int, maps: bool = True) -
     rows = np.flatnonzero(cohort.table.split == "test")
     f, summaries = describe_images(network, cohort.table.image.iloc[rows].tolist(), cached=True)
     output, far = network.head.infer(f), network.familiarity(summaries) > 1 if network.familiarity else f[:, 0].isnan()
-    y_proba, concepts, far = (one.cpu().numpy() for one in (output.logits.double().softmax(1), output.concepts, far))
+    y_proba, concepts, far = output.y_proba, output.concepts.cpu().numpy(), far.cpu().numpy()
     hits = pointing_hits(network, cohort, "test" if maps else "")
     return OutOfFold(rows, np.full(len(rows), fold), y_proba, concepts, far, [list(list_rules(network, output))], hits)
 

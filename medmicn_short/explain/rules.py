@@ -52,7 +52,7 @@ def rule_table(network: Network, output: Output, labels: Tensor) -> pd.DataFrame
     """The model's rules, measured on the images of `output`: class, rule, support, precision."""
     classes, concepts = network.design.classes, network.design.concepts
     rows = [
-        (classes[k], rule_text(rule.tolist(), concepts), int(on.sum()), (labels[on] == k).double().mean().item())
+        (classes[k], rule_text(rule.tolist(), concepts), int(on.sum()), (labels[on] == k).cpu().double().mean().item())
         for k, rule, on in rule_firings(network, output)
     ]
     return pd.DataFrame(rows, columns=["class", "rule", "support", "precision"])

@@ -112,7 +112,7 @@ def saliency_maps(network: Network, squares: Tensor, target: Target) -> Tensor:
 @torch.no_grad()
 def with_probe(network: Network, f: Tensor, values: np.ndarray) -> Network:
     """`network`, with a head whose second class rises with the `values` of the vectors `f`."""
-    centred, twin = (f - f.mean(0)).double().cpu(), copy.copy(network)
+    centred, twin = (f - f.mean(0)).cpu().double(), copy.copy(network)
     weight = torch.linalg.solve(centred.T @ centred + torch.eye(f.shape[1]), centred.T @ torch.tensor(values).double())
     head = BlackBox(f.shape[1], 2)
     head.linear.weight.copy_(torch.stack([0 * weight, weight]))

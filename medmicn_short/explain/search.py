@@ -119,7 +119,7 @@ def predict_files(
     """Run the model once on each file. `names` says what to call them."""
     vectors, titles = image_vectors(network, paths, cached=True), class_titles(origin.task, network.design.classes)
     output = network.head.infer(vectors)
-    y_proba = output.logits.double().softmax(1).cpu().numpy()
+    y_proba = output.y_proba
     predicted = pd.Categorical.from_codes(y_proba.argmax(1), titles)
     table = pd.DataFrame({"image": names, "path": paths, "predicted": predicted, "confidence": y_proba.max(1)})
     scores = pd.DataFrame(output.concepts.cpu().numpy(), columns=list(network.design.concepts))
@@ -186,7 +186,7 @@ def decide(images: PredictedImages, row: int, imposed: Mapping[str, float]) -> D
     output = images.network.head.infer(vector, torch.tensor([[imposed.get(c, np.nan) for c in concepts]]).to(vector))
     signs = [] if output.rule is None else output.rule[0].tolist()
     return Decision(
-        pd.Series(output.logits[0].double().softmax(0).tolist(), images.titles),
+        pd.Series(output.y_proba[0], images.titles),
         rule_text(signs, concepts),
         output.fired is not None and bool(output.fired[0, output.logits.argmax()]),
         [concepts[index] for index in np.flatnonzero(signs)],

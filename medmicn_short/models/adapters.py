@@ -32,6 +32,7 @@ from ..core.settings import mixed_precision
 from ..data.images import read_image, read_squares
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from .network import WIDTH, ModelConfig
+from .pooling import pool_to
 
 # %% ../../nbs/models/adapters.ipynb #2c00cd4e
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def pool_features(values: Tensor, aspect: float = 1.0, channels_last: bool = Fal
     if values.ndim == 4:
         values = channels_first(values, aspect, channels_last)
         side = min(*values.shape[2:], max(1, math.isqrt(4096 // values.shape[1])))
-        values = nn.functional.adaptive_avg_pool2d(values, side)
+        values = pool_to(values, side, side)
     return (values.mean(1) if values.ndim == 3 else values).reshape(len(values), -1).float().clone()
 
 # %% ../../nbs/models/adapters.ipynb #a24d9032
@@ -303,9 +304,9 @@ STAGE_COLUMNS = 1024
 
 def _summary(values: Tensor) -> Tensor:
     if values.ndim == 3:
-        return nn.functional.adaptive_avg_pool1d(values.float().mean(1), min(values.shape[2], STAGE_COLUMNS))
-    grid = nn.functional.adaptive_avg_pool2d(values.float(), 2).flatten(2).mT
-    return nn.functional.adaptive_avg_pool1d(grid, min(values.shape[1], STAGE_COLUMNS // 4)).mT.flatten(1)
+        return pool_to(values.float().mean(1)[:, None], 1, min(values.shape[2], STAGE_COLUMNS))[:, 0]
+    grid = pool_to(values.float(), 2, 2).flatten(2).mT
+    return pool_to(grid, 4, min(values.shape[1], STAGE_COLUMNS // 4)).mT.flatten(1)
 
 # %% ../../nbs/models/adapters.ipynb #1da02d01
 def run_with_stages(model: ModelAdapter, inputs: Any, steps: list[Step]) -> tuple[Tensor, Tensor, Tensor]:

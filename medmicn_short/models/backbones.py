@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from ..core.errors import InputError, format_list
 from ..data.images import read_squares
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
+from .pooling import pool_to
 
 # %% ../../nbs/models/backbones.ipynb #181cffdf
 @dataclass(frozen=True)
@@ -337,6 +338,6 @@ GRID_CELLS = 8
 
 def pool_grid(levels: Sequence[Tensor]) -> Tensor:
     """Feature maps as one fp32 vector an image: (n, channels · `GRID_CELLS`)."""
-    grid = torch.cat([nn.functional.adaptive_avg_pool2d(maps.float(), 4) for maps in levels], 1)
+    grid = torch.cat([pool_to(maps.float(), 4, 4) for maps in levels], 1)
     folded = (grid[..., :2] + grid[..., 2:].flip(-1)).flatten(1) / 2
     return folded * (folded.abs() + 1e-3).rsqrt()  # a signed root, with a finite gradient at 0

@@ -8,6 +8,7 @@ __all__ = ['Output', 'Head', 'BlackBox', 'Bottleneck']
 # %% ../../nbs/models/baselines.ipynb #1f8901de
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -25,6 +26,11 @@ class Output:
     fired: Tensor | None = None  # (n, classes): whether one of them holds outright
     rule: Tensor | None = None  # (n, concepts): the predicted class's rule; 1 requires a concept, −1 forbids it
     bypass: Tensor | None = None  # (n, classes): the part of the logits that no concept carries
+
+    @property
+    def y_proba(self) -> np.ndarray:
+        """The classes' probabilities, in float64, which not every GPU has."""
+        return self.logits.detach().cpu().double().softmax(1).numpy()
 
 
 class Head(nn.Module):

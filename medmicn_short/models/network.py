@@ -21,6 +21,7 @@ from .baselines import BlackBox, Bottleneck, Head, Output
 from .concept_layout import ConceptLayout
 from .familiarity import Familiarity
 from .micn import DCR, Fused
+from .pooling import pool_to
 from .rulebook import Rulebook
 from .spatial import SpatialNeck
 
@@ -97,7 +98,7 @@ class TunedNeck(nn.Module):
 
     def pool(self, levels: Sequence[Tensor]) -> Tensor:
         maps = levels[1].float()
-        return torch.cat([F.adaptive_avg_pool2d(maps, 2).flatten(1), F.adaptive_max_pool2d(maps, 1).flatten(1)], 1)
+        return torch.cat([pool_to(maps, 2, 2).flatten(1), F.adaptive_max_pool2d(maps, 1).flatten(1)], 1)
 
     def forward(self, pooled: Tensor) -> Tensor:
         return self.hidden(pooled)

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .pooling import pool_to
+
 # %% ../../nbs/models/spatial.ipynb #e4d81433
 def pool_evidence(maps: Tensor) -> Tensor:
     """Maps (..., height, width) to logits (...)."""
@@ -49,7 +51,7 @@ class SpatialNeck(nn.Module):
 
     def pool(self, levels: Sequence[Tensor]) -> Tensor:
         """Both levels on the grid of the second. A frozen backbone's are rounded as the cache rounds them."""
-        grid = torch.cat([F.adaptive_avg_pool2d(maps.float(), levels[1].shape[-1]) for maps in levels], 1)
+        grid = torch.cat([pool_to(maps.float(), *[levels[1].shape[-1]] * 2) for maps in levels], 1)
         return grid + (grid.clamp(-6e4, 6e4).half().float() - grid).detach() if self.frozen else grid
 
     def maps(self, pooled: Tensor) -> tuple[Tensor, Tensor]:

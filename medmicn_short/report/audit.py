@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['SECOND_QUESTION', 'SWEEP_KEYS', 'format_span', 'right_answer', 'rate_clause', 'unfair_answer', 'could_miss',
-           'baseline_auc', 'baseline_blocks', 'sweep_headline', 'audit_answer_section', 'second_question_section',
-           'statistics_section', 'data_section', 'cases_section', 'class_table', 'class_results', 'limits_section',
-           'audit_limits', 'cases_summary', 'audit_summary']
+           'baseline_auc', 'baseline_blocks', 'further_splits', 'sweep_headline', 'audit_answer_section',
+           'second_question_section', 'statistics_section', 'data_section', 'cases_section', 'class_table',
+           'class_results', 'limits_section', 'audit_limits', 'cases_summary', 'audit_summary']
 
 # %% ../../nbs/report/audit.ipynb #ba8597bb
 from collections.abc import Sequence
@@ -101,7 +101,11 @@ def could_miss(evidence: SweepAnalysis) -> str:
 
 def _shortcut_answer(evidence: SweepAnalysis) -> str:
     verdict, name, unfair = evidence.verdict, evidence.targets.attribute.name, evidence.baseline.unfair
-    rho = f"ρ = {verdict.rho:.2f}"
+    rho = (
+        f"ρ = {verdict.rho:.2f}"
+        if verdict.splits == 1
+        else f"mean ρ = {verdict.mean_rho:.2f} in {verdict.splits} splits"
+    )
     if verdict.verdict == "inconclusive":
         return f"We cannot tell: {'; '.join(verdict.reasons)}. This says nothing for or against the model."
     if verdict.verdict == "protective":
@@ -150,6 +154,12 @@ def baseline_blocks(evidence: SweepAnalysis, first_seed: Baseline | None = None)
     )
 
 # %% ../../nbs/report/audit.ipynb #4fc3865b
+def further_splits(verdict: Verdict) -> str:
+    """A sentence, after a space, if the verdict is from several splits."""
+    again = f"One split left the trend in doubt, so the verdict is from {verdict.splits} splits of these patients."
+    return f" {again} The figures show the first." * (verdict.splits > 1)
+
+
 def _basis(evidence: SweepAnalysis) -> str:
     targets, models = evidence.targets, evidence.measures.models
     held_out = (
@@ -159,7 +169,7 @@ def _basis(evidence: SweepAnalysis) -> str:
         f"We trained {len(models)} models that differ in how much they encode {targets.attribute.name}, using "
         f"{len(targets.label):,} images of {targets.patients:,} patients ({evidence.subject.name}), and tested them on "
         f"{targets.part('test').patients:,} patients {held_out}. The ordinary model, or baseline, has an AUC of "
-        f"{baseline_auc(evidence):.2f}."
+        f"{baseline_auc(evidence):.2f}.{further_splits(evidence.verdict)}"
     )
 
 # %% ../../nbs/report/audit.ipynb #dc342137
@@ -171,7 +181,7 @@ def sweep_headline(evidence: SweepAnalysis) -> str:
         "no_evidence": f"No evidence that {name} is a shortcut to {subject.positive}",
         "protective": f"Encoding {name} makes predictions of {subject.positive} fairer",
         "inconclusive": f"Inconclusive: this audit cannot tell whether {name} is a shortcut to {subject.positive}",
-    }[evidence.verdict.verdict]
+    }[evidence.verdict.verdict] + " (borderline)" * bool(evidence.verdict.borderline)
 
 
 def audit_answer_section(evidence: SweepAnalysis, further: Sequence[str] = ()) -> Section:
@@ -206,13 +216,21 @@ def statistics_section(evidence: SweepAnalysis, first_seed: Baseline | None = No
 
     effect = interval(verdict.effect, verdict.effect_interval, ".3f")
     smallest = "undefined" if np.isnan(verdict.smallest_effect) else f"{verdict.smallest_effect:.3f}"
+    redrawn, first = ("seeds", "") if verdict.splits == 1 else (f"{verdict.splits} splits", "In the first split: ")
+    pooled = {
+        "Mean ρ over the splits": f"{verdict.mean_rho:.2f}",
+        "Stability: how often a redraw of the splits gives this verdict": f"{verdict.stability:.0%}",
+    }
     rows = {
-        "Verdict": verdict.verdict.replace("_", " "),
+        "Verdict": verdict.verdict.replace("_", " ") + ", borderline" * bool(verdict.borderline),
         "Calibrated test: the larger of the next two": p_text(verdict.p_value),
-        "Unfairness rises with encoding (one-sided; bootstrap over patients and seeds)": p_text(verdict.p_trend),
+        f"Unfairness rises with encoding (one-sided; over patients and {redrawn})": p_text(verdict.p_trend),
         "The attribute is linked to the label in training patients": p_text(verdict.p_association),
         "Published test (Spearman over models; too ready to find a shortcut)": p_text(verdict.p_published),
-        "ρ of encoding error against unfairness (95% interval)": interval(verdict.rho, verdict.rho_interval, ".2f"),
+        **(pooled if first else {}),
+        f"{first}ρ of encoding error against unfairness (95% interval)": interval(
+            verdict.rho, verdict.rho_interval, ".2f"
+        ),
         "Unfairness added from least to most encoding (95% interval)": effect,
         "The smallest such rise that this cohort would show four times in five": smallest,
         f"Models kept (validation AUC at least {measures.min_auc:.2f})": f"{kept.sum()} of {len(kept)}",

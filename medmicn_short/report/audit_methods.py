@@ -17,10 +17,10 @@ from ..audit.mitigation import MitigatedModel
 from ..audit.model_check import ModelCheck
 from ..audit.pipeline import Findings, Study
 from ..audit.probes import FOLDS
+from ..audit.repeats import REPEAT_SCALES
 from ..audit.score_check import ScoreCheck
 from ..audit.verdict import SweepAnalysis
 from ..data.cohort import Cohort
-from ..metrics.cross_fitting import split_folds
 from ..metrics.subgroups import FairnessOptions
 from ..metrics.targets import Targets
 from ..models.backbones import BackboneSpec
@@ -35,8 +35,8 @@ from medmicn_short.report.methods import (
     subgroup_sentences,
 )
 from .page import Section
+from ..training.fine_tuning import BASE_EPOCHS
 from ..training.records import name_backbone
-from ..training.trainer import default_schedule
 
 # %% ../../nbs/report/audit_methods.ipynb #486b632b
 def _trained_sentences(study: Study, evidence: SweepAnalysis, spec: BackboneSpec | None) -> list[str]:
@@ -48,18 +48,21 @@ def _trained_sentences(study: Study, evidence: SweepAnalysis, spec: BackboneSpec
     else:
         part = "whole" if config.depth == "full" else "in one stage"
         sentences = [f"Its models were copies of the supplied one, fine-tuned {part}."]
-    kind = "a small network on principal components of those features" if config.depth == "head" else "such a network"
+    kind = "a small network on principal components of those features"
     if config.model == "micn":
         head = "in which a list of rules decides" if config.head == "rulebook" else "with a fused linear head"
         kind = f"a small concept model after Med-MICN (Hu et al., 2024), {head}"
         sentences.append(concepts_sentence(len(cohort.concepts), cohort.automatic_concepts, cohort.sources))
-    images = [len(fold.part("train").label) for fold in split_folds(evidence.targets)]
-    passes = sorted({config.epochs or default_schedule(config.depth, count)[1] for count in images})
-    epochs = f", trained for {' or '.join(count_words(count, 'epoch') for count in passes)}" * (config.depth != "head")
+    tuned = (
+        "For each seed, the backbone was first tuned under a fitted head, at a gradient scale of 0, for "
+        f"{count_words(config.epochs or BASE_EPOCHS, 'epoch')}. Each model went on from there, with a head fitted at "
+        "its own scale, for an eighth as long."
+    )
     size = f"{models.scale.nunique()} scales from −1 to 1 and {count_words(models.seed.nunique(), 'seed')}"
     return [
         *sentences,
-        f"Each model was {kind}{epochs}.",
+        f"Each model was {kind}.",
+        tuned * (config.depth != "head"),
         f"The gradient from a second head, which predicted {evidence.targets.attribute.name}, was scaled to add or "
         f"remove its encoding. With {size}, that gave {len(models):,} models.",
     ]
@@ -84,13 +87,23 @@ def _judged_sentences(evidence: SweepAnalysis) -> list[str]:
     decision = "at the threshold with the best validation F1"
     if targets.classes:
         decision = f"with an answer counted as right if the true class was in the top {targets.top_k}"
+    splits = evidence.verdict.splits
+    over = "test patients and seeds" if splits == 1 else "patients"
+    again = (
+        f"The first split left the trend in doubt, so the patients were dealt again until the verdict settled or the "
+        f"limit was reached, which gave {splits} splits. Each further one had one seed and at most {REPEAT_SCALES} "
+        "scales, and the test was of the mean correlation, with the same draws of patients in every split."
+    )
+    borderline = "The verdict was borderline: close to the threshold, or not stable over splits."
     return [
         f"Encoding error was the {error} of a linear probe for {name}. Unfairness was the {unfairness}, {decision}.",
         f"We kept the {count_words(int(measures.models.kept.sum()), 'model')} with a validation AUC of at least "
         f"{measures.min_auc:.2f}, and took Spearman's correlation of encoding error with unfairness.",
         "The published test treats the models as independent. We instead required a negative correlation in a "
-        f"one-sided bootstrap over test patients and seeds ({len(measures.unfairness):,} draws), and an association of "
+        f"one-sided bootstrap over {over} ({len(measures.unfairness):,} draws), and an association of "
         f"{name} with the label in the training patients. The p-value was the larger of the two, judged at 5%.",
+        again * (splits > 1),
+        borderline * bool(evidence.verdict.borderline),
     ]
 
 

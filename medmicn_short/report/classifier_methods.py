@@ -102,7 +102,10 @@ def model_sentences(design: ModelConfig, spec: BackboneSpec, origin: ModelMetada
     """How a stored model was built and trained."""
     plan, training = origin.plan, origin.training
     name, sources = (training.backbone, training.data.sources) if training else (name_backbone(spec, False), ())
-    sentences = [f"The model was {describe_head(design)}.", backbone_sentence(name, spec, design.depth)]
+    sentences = [
+        f"The model was {describe_head(design)}.",
+        backbone_sentence(name, spec, plan.get("tuned", design.depth)),
+    ]
     if origin.history:
         sentences += _fitting_sentences(design.depth, plan, origin.history)
     elif "attribute" in plan:

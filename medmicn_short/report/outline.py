@@ -39,9 +39,9 @@ from .page import Plot, Section
 # %% ../../nbs/report/outline.ipynb #6676d579
 def describe_models(depth: str, trunk: str, head: str | None = None) -> str:
     """Words for the models of a sweep that starts from `trunk`."""
-    if depth != "head":
-        return f"models that tune {'all' if depth == 'full' else 'one stage'} of {trunk}"
     kind = f"concept models with the {head} head," if head else "models"
+    if depth != "head":
+        return f"{kind} that tune {'all' if depth == 'full' else 'one stage'} of {trunk}"
     return f"small {kind} trained on {trunk}, which stays frozen"
 
 
@@ -122,6 +122,8 @@ def joint_summary(check: ModelCheck, own: dict[str, Any], sweep: dict[str, Any])
     measures["encoding_error"] = (sweep.get("own_model") or {}).get("encoding_error")
     moved = None
     if sweep["verdict"]:
-        moved = {key: sweep[key] for key in ("verdict", "reasons", "p_value", "unfair", "p_unfair", "rates")}
+        moved = {
+            key: sweep[key] for key in ("verdict", "borderline", "reasons", "p_value", "unfair", "p_unfair", "rates")
+        }
         moved |= {key: sweep["cohort"][key] for key in ("test_patients", "cross_fitted")}
-    return sweep | own | to_jsonable({"own_model": measures, "sweep": moved})
+    return sweep | own | to_jsonable({"own_model": measures, "sweep": moved, "borderline": None})

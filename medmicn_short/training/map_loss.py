@@ -17,12 +17,13 @@ from torch.nn import functional as F
 from ..core.progress import track
 from ..data.cohort import Cohort
 from ..models.network import Network
+from ..models.pooling import pool_to
 
 # %% ../../nbs/training/map_loss.ipynb #6fce5ee6
 def map_loss(maps: Tensor, masks: Tensor, teaches: Tensor) -> Tensor:
     """The mean loss of `maps` (n, k, h, w), for `masks` (n, 1, size, size) that each `teaches` some of the k."""
     log_share = F.interpolate(maps, scale_factor=2, mode="bilinear").flatten(2).log_softmax(2)
-    inside = F.adaptive_avg_pool2d(masks.to(maps), (2 * maps.shape[-2], 2 * maps.shape[-1])).flatten(2)
+    inside = pool_to(masks.to(maps), 2 * maps.shape[-2], 2 * maps.shape[-1]).flatten(2)
     peak, teaches = inside.amax(2, keepdim=True), teaches.to(maps)
     weight = teaches / teaches.sum(1, keepdim=True) * (peak[..., 0] > 0)  # a crop may have cut the mask away
     held = (log_share + (inside / peak.clamp_min(1e-9) + 1e-9).log()).logsumexp(2)

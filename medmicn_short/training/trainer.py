@@ -217,7 +217,7 @@ def _validate(trainer: Trainer) -> dict[str, float]:
     accuracy = (output.logits.argmax(1) == labels).float().mean().item()
     measures = {"val_loss": trainer.loss(output, labels, trainer.concepts[val]).item(), "val_accuracy": accuracy}
     if trainer.config.select_by == "auc":
-        y_proba, truth = output.logits.double().softmax(1).cpu().numpy(), labels.cpu().numpy()
+        y_proba, truth = output.y_proba, labels.cpu().numpy()
         measures["val_auc"] = float(np.nan_to_num(performance(y_proba, truth, np.arange(len(truth)))["auc"]))
     if isinstance(head, Rulebook):
         measures["collapsed"] = float(has_collapsed(output.logits.argmax(1), labels))

@@ -99,7 +99,9 @@ class Step:
     def __init__(
         self, trunk: Trunk, top: Top, make_loss: Callable[[Stack, Tensor], TuningLoss], batch: Tensor, recording: bool
     ) -> None:
-        self.trunk, self.top = trunk, Top(*(copy.deepcopy(part).to(batch.device) for part in top))
+        self.trunk, self.top = trunk, copy.deepcopy(top)
+        for part in self.top:
+            part.to(batch.device)
         self.clinical, self.recording = torch.ones(1, device=batch.device), recording
         self.inputs, self.rows = batch.clone(), torch.arange(len(batch), device=batch.device)
         self.dice = torch.full((7 + top.projection.weight.shape[1], len(batch)), 0.5, device=batch.device)
