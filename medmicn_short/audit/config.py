@@ -60,7 +60,7 @@ class _SweepOptions(BackboneConfig):
     n_splits: int | None = option(
         None,
         "sweep",
-        "The most splits of the patients that a doubtful verdict is judged on. The default is 25 where we cross-fit "
+        "The most splits of the patients that a doubtful verdict is judged on. The default is 21 where we cross-fit "
         "our own split at depth `head`. Elsewhere there is one.",
         ge=1,
         le=200,

@@ -91,7 +91,7 @@ class SweepDesign(NamedTuple):
     n_splits: int = 1  # the most that a doubtful verdict is judged on
 
 
-MOST_SPLITS = 25
+MOST_SPLITS = 21
 
 
 def _count_splits(asked: int | None, free: bool) -> int:

@@ -219,7 +219,7 @@ def statistics_section(evidence: SweepAnalysis, first_seed: Baseline | None = No
     redrawn, first = ("seeds", "") if verdict.splits == 1 else (f"{verdict.splits} splits", "In the first split: ")
     pooled = {
         "Mean ρ over the splits": f"{verdict.mean_rho:.2f}",
-        "Stability: how often a redraw of the splits gives this verdict": f"{verdict.stability:.0%}",
+        "Stability: the chance that another seed gives this verdict": f"{verdict.stability:.0%}",
     }
     rows = {
         "Verdict": verdict.verdict.replace("_", " ") + ", borderline" * bool(verdict.borderline),

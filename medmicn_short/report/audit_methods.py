@@ -17,7 +17,7 @@ from ..audit.mitigation import MitigatedModel
 from ..audit.model_check import ModelCheck
 from ..audit.pipeline import Findings, Study
 from ..audit.probes import FOLDS
-from ..audit.repeats import REPEAT_SCALES
+from ..audit.repeats import REPEAT_SCALES, SURE
 from ..audit.score_check import ScoreCheck
 from ..audit.verdict import SweepAnalysis
 from ..data.cohort import Cohort
@@ -90,9 +90,10 @@ def _judged_sentences(evidence: SweepAnalysis) -> list[str]:
     splits = evidence.verdict.splits
     over = "test patients and seeds" if splits == 1 else "patients"
     again = (
-        f"The first split left the trend in doubt, so the patients were dealt again until the verdict settled or the "
-        f"limit was reached, which gave {splits} splits. Each further one had one seed and at most {REPEAT_SCALES} "
-        "scales, and the test was of the mean correlation, with the same draws of patients in every split."
+        f"The first split left the trend in doubt, so the patients were dealt again until a finding was out of reach "
+        f"or the limit was met, which gave {splits} splits. Each further one had one seed and {REPEAT_SCALES} "
+        "scales, and a t-test of the mean correlation allowed for the variance from both patients and splits. "
+        f"Its p-value was raised by {SURE}, the level at which the first split alone would have decided."
     )
     borderline = "The verdict was borderline: close to the threshold, or not stable over splits."
     return [
