@@ -4225,5 +4225,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                    'medmicn_short/training/tuning_step.py'),
                                                     'medmicn_short.training.tuning_step._optimiser': ( 'training/tuning_step.html#_optimiser',
                                                                                                        'medmicn_short/training/tuning_step.py'),
+                                                    'medmicn_short.training.tuning_step._roll': ( 'training/tuning_step.html#_roll',
+                                                                                                  'medmicn_short/training/tuning_step.py'),
                                                     'medmicn_short.training.tuning_step.recorded': ( 'training/tuning_step.html#recorded',
                                                                                                      'medmicn_short/training/tuning_step.py')}}}

@@ -11,10 +11,10 @@ from contextlib import ExitStack
 import dask
 import pytest
 import torch
-from distributed import Client, Scheduler, SpecCluster, Worker
+from distributed import Client, Scheduler, SpecCluster, Worker, get_worker
 
 import medmicn_short as ms
-from medmicn_short.training.distributed import keep_workers, on_cluster
+from medmicn_short.training.distributed import keep_workers, on_cluster, worker_threads
 
 SWEEP = {"depth": "full", "epochs": 1, "image_size": 32, "n_scales": 3, "n_seeds": 2, "device": "cpu"}
 PATIENTS = 60
@@ -131,3 +131,13 @@ def test_a_sweep_stops_when_its_jobs_are_gone_for_good(queue, tmp_path, monkeypa
     queue.wait_for_workers(1)
     with pytest.raises(ms.InputError, match="no worker for .* time limit"):
         end_jobs_midway(queue, queue.scheduler_address, tmp_path / "gate")
+
+
+def test_a_worker_with_many_threads_takes_one_task_at_a_time(queue):
+    def work(_, unit):
+        time.sleep(0.05)
+        return worker_threads(), get_worker().state.executing_count
+
+    queue.new_spec["options"]["nthreads"] = 3
+    queue.scale(1)
+    assert set(dict(on_cluster(work, None, range(3), queue.scheduler_address)).values()) == {(3, 1)}

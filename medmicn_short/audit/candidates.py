@@ -8,6 +8,7 @@ __all__ = ['SURVEY_VERSION', 'Candidates', 'survey_images', 'join_candidates', '
 # %% ../../nbs/audit/candidates.ipynb #cdc58c0e
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +33,7 @@ from medmicn_short.data.headers import (
 from ..data.image_measures import MEASURES, QUANTILES, THUMBNAIL, make_thumbnail, measure_image
 from ..data.images import read_and_measure
 from ..models.backbones import Backbone, pool_grid
+from ..models.folding import folded
 from ..training.features import Store, batch_size_for, cached_together, feature_store
 
 # %% ../../nbs/audit/candidates.ipynb #962bb873
@@ -90,10 +92,13 @@ def survey_images(paths: Sequence[str], backbone: Backbone) -> list[np.ndarray]:
     local = Store(folder / digest(SURVEY_VERSION, pooled.folder.name), width)
     measured = Store(folder / digest(SURVEY_VERSION, FIELDS, asdict(spec.scaling)), sum(_RECORD), torch.uint8)
 
+    fast = cache(lambda: folded(backbone) or backbone)  # as the audit does, since it reads these features too
+
     def compute(names: list[str]) -> list[Tensor]:
         squares, records = read_and_measure(names, spec.read_size, spec.scaling, _record)
+        model = fast()
         with mixed_precision(device):
-            passes = ((images, backbone.levels(images)) for images in map(backbone.window, squares.split(batch)))
+            passes = ((images, model.levels(images)) for images in map(backbone.window, squares.split(batch)))
             parts = [(pool_grid(levels), local_grid(images, levels).flatten(1)) for images, levels in passes]
         return [*map(torch.cat, zip(*parts, strict=True)), torch.from_numpy(np.stack(records))]
 

@@ -27,18 +27,9 @@ def scale_gradient(x: Tensor, scale: Tensor) -> Tensor:
 class Stack(nn.Module):
     """For each seed and scale: an encoder, a linear clinical head and an attribute head with a hidden layer.
 
-    Parameters
-    ----------
-    inputs, attribute_outputs : int
-        The numbers of input features, and of the attribute head's outputs.
-    scales : tensor of shape (n_scales,)
-        What the attribute head's gradient is multiplied by on its way into the encoder.
-    generators : sequence of torch.Generator
-        One for each seed.
-    hidden, width : int
-        The sizes of the hidden layers, and of the representation.
-    clinical_outputs : int, default 1
-        One logit for two classes, or else one for each class.
+    There is one of `generators` for each seed. `scales` (n_scales,) multiply the attribute head's gradient on its way
+    into the encoder. `hidden` and `width` are the sizes of the hidden layers and of the representation.
+    `clinical_outputs` is 1 for two classes, or else their number.
     """
 
     scales: Tensor

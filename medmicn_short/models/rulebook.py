@@ -226,13 +226,12 @@ class Rulebook(Head):
         f, pooled = self.layout.split(f)
         concept_logits, concepts = self.layout.score(self.scores(f.T).T if pooled is None else pooled, imposed)
         exact = concepts.cpu() if f.device.type == "mps" else concepts  # Apple's GPU has no float64
-        rules, precedence = self.rules.to(exact.device), self.precedence.to(exact.device)
-        strengths = rule_strengths(exact.T.double(), rules).permute(2, 0, 1)
+        strengths = rule_strengths(exact.T.double(), rules := self.rules.to(exact.device)).permute(2, 0, 1)
         truth = strengths.sum(2)
         votes = truth.clone()
         votes[:, -1] += math.expm1(self.offset) * (truth[:, -1] + FLOOR)
         tied = votes.isclose(votes.amax(1, keepdim=True), rtol=1e-12, atol=0)
-        winner = torch.where(tied, precedence, -1).argmax(1)
+        winner = torch.where(tied, self.precedence.to(exact.device), -1).argmax(1)
         logits = (votes + FLOOR).log().float() + 1e-4 * nn.functional.one_hot(winner, len(self.rules))
         offered = strengths.masked_fill(rules[..., 0] == NEVER, -1)[torch.arange(len(f)), winner]
         rule = self.signs()[winner, offered.argmax(1)]

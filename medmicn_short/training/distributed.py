@@ -105,7 +105,7 @@ def _give_slots(client: Any) -> None:
 
     client.register_plugin(Slot())
 
-
+# %% ../../nbs/training/distributed.ipynb #815fe440
 def _itself(value: Shared) -> Shared:
     return value
 

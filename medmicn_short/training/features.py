@@ -120,9 +120,11 @@ def batch_size_for(device: torch.device, image_size: int) -> int:
 
 
 def feature_store(backbone: Backbone, precise: bool = False) -> Store:
-    """Where this backbone's features are kept."""
+    """Where this backbone's features are kept. The two kinds differ in rounding, so they are kept apart."""
     dtype = torch.float32 if precise else fast_dtype(backbone.mean.device)
-    key = digest(CACHE_VERSION, asdict(backbone.spec), weights_digest(backbone), str(dtype))
+    key = digest(
+        CACHE_VERSION, asdict(backbone.spec), weights_digest(backbone), str(dtype), *["folded"] * (not precise)
+    )
     return Store(cache_folder() / "features" / key, sum(backbone.channels) * GRID_CELLS)
 
 
@@ -132,7 +134,7 @@ def extract_features(paths: Sequence[str], backbone: Backbone, precise: bool = F
     device = backbone.mean.device
     batch = batch_size_for(device, backbone.spec.read_size)
 
-    fast = cache(lambda: None if precise or device.type != "cpu" else folded(backbone))
+    fast = cache(lambda: None if precise else folded(backbone))
 
     def run(model: Backbone, names: list[str]) -> Tensor:
         with torch.no_grad(), nullcontext() if precise else mixed_precision(device):
@@ -142,7 +144,7 @@ def extract_features(paths: Sequence[str], backbone: Backbone, precise: bool = F
         if (model := fast()) is None:
             return run(backbone, names)
         batches = [names[start : start + batch] for start in range(0, len(names), batch)]
-        return torch.cat(list(side_by_side(lambda some: run(model, some), batches)))
+        return torch.cat(list(side_by_side(lambda some: run(model, some), batches, device)))
 
     store = feature_store(backbone.eval(), precise)
     return cached_rows(paths, store.folder, store.width, compute, min(32 * batch, 1024), "Image features")

@@ -92,6 +92,13 @@ def _optimiser(trunk: Trunk, stack: Stack, batch: int, recording: bool) -> torch
         group["lr"] = stack.scales.new_tensor(group["full"]) if recording else group["full"]
     return torch.optim.AdamW(groups, weight_decay=config.weight_decay, fused=True, capturable=recording)
 
+
+def _roll(shape: tuple[int, ...], seed: int) -> Tensor:
+    """For each step and image: seven uniform numbers for the augmentation, and then normal noise for the features."""
+    dice = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    dice[:, :7] = torch.special.ndtr(dice[:, :7])
+    return dice
+
 # %% ../../nbs/training/tuning_step.ipynb #7f12d80f
 class Step:
     """Trains `trunk`, and a copy of any top shaped like `top`. `make_loss` is given that copy's stack and a weight."""
@@ -134,14 +141,8 @@ class Step:
             buffer.copy_(value)
         self.clinical.fill_(clinical)
         self._restart()
-        generator, places, rows = (
-            torch.Generator().manual_seed(seed),
-            images[batches].to(held.home),
-            batches.to(held.device),
-        )
-        dice = torch.empty(len(batches), *self.dice.shape).normal_(generator=generator)
-        dice[:, :7] = torch.special.ndtr(dice[:, :7])  # uniform, for the augmentation
-        dice = dice.to(held.device)
+        places, rows = images[batches].to(held.home), batches.to(held.device)
+        dice = _roll((len(batches), *self.dice.shape), seed).to(held.device)
         for index in track(range(len(batches))):
             for buffer, value in [
                 (self.inputs, held[places[index]]),
