@@ -10,7 +10,6 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from .compat.imports import keep_released_names
 from .core.cores import spin_briefly
 
 if TYPE_CHECKING:
@@ -89,5 +88,4 @@ def __dir__() -> list[str]:
     return [*_HOMES, "__version__"]
 
 
-keep_released_names()
 spin_briefly()

@@ -59,8 +59,8 @@ def test_a_mistake_is_refused_with_no_kernel_and_no_torch(tmp_path):
 
 
 def test_plain_papermill_fails_on_a_misspelt_name_with_the_message_alone(tmp_path):
-    released = ROOT / "tests/released/short_sweep.ipynb"
+    report = ROOT / "nbs/short_sweep.ipynb"
     with pytest.raises(papermill.PapermillExecutionError) as failure:  # which makes the command exit with 1
-        papermill.execute_notebook(released, tmp_path / "out.ipynb", {"atribute": "sex"}, cwd=tmp_path)
+        papermill.execute_notebook(report, tmp_path / "out.ipynb", {"atribute": "sex"}, cwd=tmp_path)
     (shown,) = failure.value.traceback
     assert shown.endswith("Unknown parameter 'atribute'. Did you mean 'attribute'?")

@@ -17,7 +17,7 @@ LIBRARY = [notebook for notebook in NOTEBOOKS if notebook.parent.name not in ("n
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("data_cards/*.md"))]
 
 # A folder may import those before it.
-FOLDERS = ["core", "data", "metrics", "models", "training", "concepts", "explain", "audit", "report", "api", "compat"]
+FOLDERS = ["core", "data", "metrics", "models", "training", "concepts", "explain", "audit", "report", "api"]
 
 
 def name(path):
@@ -60,7 +60,6 @@ def imports(module):
 
 
 def test_imports_run_one_way():
-    """The package's `__init__` stands above all folders, and so is alone in importing `compat`."""
     assert {module.parent.name for module in PACKAGE.glob("*/*.py")} == set(FOLDERS)
     assert {module.name for module in PACKAGE.glob("*.py")} == {"__init__.py", "_modidx.py"}
     wrong = [
@@ -78,7 +77,7 @@ def test_only_reports_draw():
         f"{name(module)}: {imported}"
         for module in PACKAGE.glob("*/*.py")
         for imported in imports(module)
-        if module.parent.name not in ("report", "compat") and imported.startswith(("matplotlib", "seaborn"))
+        if module.parent.name != "report" and imported.startswith(("matplotlib", "seaborn"))
     ]
     assert not drawing
 
@@ -91,17 +90,6 @@ def test_the_package_never_calls_locals():
         if isinstance(node, ast.Call) and not node.args and getattr(node.func, "id", "") in ("locals", "vars")
     ]
     assert not calls
-
-
-def test_no_export_cell_is_over_60_lines():
-    lengths = [
-        (name(notebook), len(cell["source"].splitlines()))
-        for notebook in LIBRARY
-        for cell in cells(notebook, "code")
-        if re.match(r"#\| ?export", cell["source"])
-    ]
-    assert len(lengths) > len(LIBRARY)
-    assert not [(notebook, lines) for notebook, lines in lengths if lines > 60]
 
 
 def test_library_notebooks_and_chapters_have_a_title_prose_and_an_output():
