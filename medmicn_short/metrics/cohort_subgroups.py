@@ -58,9 +58,10 @@ def tabulate_subgroups(
     untabled = [name for name in kinds if name not in continuous and table[name].nunique() > MAX_GROUPS]
     if many := set(untabled) & set(questions.confounders):
         raise InputError(f"'{min(many)}' has over {MAX_GROUPS} groups, too many to adjust for. Merge the small ones.")
+    table = table[rows]
     about = pd.factorize(table.patient)[0], table[[name for name in kinds if name not in untabled]], continuous
     scored = {
-        name: ScoredImages(y_proba[code], y_pred == code, (table.label == name).to_numpy(), *about)[rows]
+        name: ScoredImages(y_proba[code, rows], y_pred[rows] == code, (table.label == name).to_numpy(), *about)
         for code, name in enumerate(cohort.classes)
     }
     if len(scored) > 2:

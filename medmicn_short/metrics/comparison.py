@@ -9,19 +9,18 @@ __all__ = ['compute_measures', 'compare']
 import numpy as np
 import pandas as pd
 
-from ..data.resample import assign_bands, balancing_weights
+from ..data.attribute import banded
+from ..data.resample import balancing_weights
 from .classification import reweighted_auc, weighted_mean
 from .fairness import unfairness
+from .subgroups import BANDS
 from .targets import Targets, patient_draws
 
 # %% ../../nbs/metrics/comparison.ipynb #563fee45
 def _measures(scores: np.ndarray, y_pred: np.ndarray, test: Targets, weights: np.ndarray) -> dict[str, np.ndarray]:
     """For models (m, n) and draws (d, n), arrays (d, m)."""
-    bands = assign_bands(test.attribute, 3)
-    groups = [rows for band in np.unique(bands) if test[rows := test.positive & (bands == band)].patients >= 5]
-    by_group = [weighted_mean(y_pred, rows, weights) for rows in groups] or [
-        np.full((len(weights), len(y_pred)), np.nan)
-    ]
+    bands = banded(test.attribute, BANDS).values
+    by_group = [weighted_mean(y_pred, test.positive & (bands == band), weights) for band in np.unique(bands)]
     return {
         "auc": np.stack([reweighted_auc(one, test.positive, weights) for one in scores], 1),
         "unfairness": unfairness(y_pred, test.positive, test.attribute, weights),

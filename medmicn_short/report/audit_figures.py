@@ -19,7 +19,8 @@ from scipy.special import expit
 from sklearn.metrics import roc_curve
 
 from ..audit.verdict import SweepAnalysis
-from ..data.attribute import Attribute
+from ..data.attribute import Attribute, banded
+from ..metrics.subgroups import BANDS
 from .audit import baseline_auc, class_table, format_span, right_answer, unfair_answer
 from .page import BLUE, GREY, ORANGE, RED, Block, Plot, Section, draw_intervals
 
@@ -111,7 +112,7 @@ def _rates_plot(evidence: SweepAnalysis) -> Plot:
                 ax.margins(x=0.3)
                 _name_groups(ax, test.attribute)
             else:
-                band = pd.qcut(values, 8, labels=False, duplicates="drop")
+                band = banded(test.attribute, BANDS).values[side]
                 means = pd.DataFrame({"value": values, "y_pred": y_pred[side]}).groupby(band).mean()
                 line = np.linspace(*np.quantile(values, [0.01, 0.99]))
                 fit = expit(rows.intercept.item() + rows.estimate.item() * line)
@@ -122,7 +123,7 @@ def _rates_plot(evidence: SweepAnalysis) -> Plot:
             ax.set(ylabel=label, ylim=(0, None))
             ax.yaxis.set_major_formatter(PercentFormatter(1))
 
-    marks = "Bars are 95% intervals." if test.attribute.groups else "Each dot is about an eighth of the images."
+    marks = "Bars are 95% intervals." if test.attribute.groups else "Each dot is a band of the table of groups."
     caption = f"The baseline on test patients. For a fair model both panels are flat. {marks}"
     return Plot("error_rates", caption, draw, (8.5, 3.5), alt=_rates_alt(evidence))
 

@@ -79,7 +79,7 @@ def _fitting_sentences(depth: str, plan: Mapping[str, Any], history: Sequence[Ma
     resting = plan.get("head_epochs", 0) * (depth != "head")
     return [
         f"It was trained with AdamW for {count_words(len(history), 'epoch')}, with batches of {plan['batch_size']}"
-        f"{rate} and {_AUGMENTED[plan['augment']]}.",
+        f"{rate} and {_AUGMENTED['none' if depth == 'head' else plan['augment']]}.",
         *[f"The weights were {join_words(weights)}."] * (len(weights) > 1),
         *[f"The backbone rested for the first {count_words(resting, 'epoch')}."] * bool(resting),
         *[replaced] * bool(plan["rehearsal"]),
