@@ -163,7 +163,7 @@ def shortcut_test(
         raise InputError("`threshold` and `margin` need two classes. Take one class against the rest.")
     if config.threshold is not None and scores is None:
         raise InputError("`threshold` is for your model's `scores`. Give them too, or leave it out.")
-    given = None if scores is None else as_scores(scores, cohort.classes, len(x))
+    given = None if scores is None else as_scores(scores, cohort.classes, len(x), task=cohort.task)
     study = prepare_study(cohort, config, scored=given is not None)
     x, design = _rows(x, study), design_sweep(study)
     with plan(audit_steps(study.config, images=False, own=given is not None)):
@@ -225,7 +225,8 @@ def audit_scores(
     config = AuditConfig.from_keywords(
         options, attribute=name, adjust_for=cohort.attributes[1:], seed=seed, device="cpu"
     )
-    given, x = as_scores(scores, cohort.classes, count), None if features is None else as_features(features)
+    given = as_scores(scores, cohort.classes, count, task=cohort.task)
+    x = None if features is None else as_features(features)
     if x is not None and len(x) != count:
         raise InputError(f"`features` has {len(x):,} rows, and `scores` has {count:,}.")
     if config.threshold is not None and len(cohort.classes) > 2:

@@ -21,13 +21,13 @@ from .results import Audit
 from ..audit.config import DEFAULT_AUDIT, AuditConfig, OwnModelConfig
 from ..audit.correction import Correction, load_correction
 from ..audit.score_check import run_model
-from ..core.errors import InputError, format_list, validate_choice
+from ..core.errors import InputError, format_list
 from ..core.options import with_options
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from ..metrics.cohort_subgroups import resolve_names
-from ..models.adapters import ACTIVATIONS, ModelAdapter
+from ..models.adapters import ModelAdapter
 from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
 from ..models.external import Preparation, function_model, hugging_face_model, is_hugging_face, onnx_model
@@ -113,7 +113,7 @@ def open_model(
 
     `classes`, `scaling` and the paths of the `images` are the cohort's.
     """
-    config = OwnModelConfig.from_keywords(options)
+    config = OwnModelConfig.from_keywords(options).with_choices()
     preparation = Preparation(preprocess, image_size, config.mean, config.std, scaling, next(iter(images), None))
     own = _adapt(model, config.layer, weights, preparation)
     if isinstance(own, Classifier):
@@ -123,11 +123,9 @@ def open_model(
             )
         classifier, notes = reading_images(own, scaling, list(images))
         own = _ours(classifier, classes or classifier.classes, config.layer)
-        own.notes = tuple(notes)
+        own.notes, own.held_out = tuple(notes), config.held_out
         return own
-    own.output = config.output
-    if config.activation is not None:
-        own.activation = validate_choice("activation", config.activation, ACTIVATIONS)
+    own.output, own.held_out, own.activation = config.output, config.held_out, config.activation or own.activation
     if config.output_names is not None:
         own.output_names = tuple(map(str, resolve_names(config.output_names)))
     return own

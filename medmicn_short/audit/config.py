@@ -142,6 +142,13 @@ class OwnModelConfig(Config):
         "report says how.",
         ["softmax", "sigmoid", "none"],
     )
+    held_out: str | None = option(
+        None,
+        "own model",
+        "Which rows it never saw: `all`, or `split` for the cohort's test rows even where we dealt them. The default "
+        "is your `split`, the publisher's test list, or else all.",
+        ["all", "split"],
+    )
 
 # %% ../../nbs/audit/config.ipynb #a275f8c1
 METHODS = ("subsample", "reweight", "reverse")

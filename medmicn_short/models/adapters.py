@@ -190,6 +190,7 @@ class ModelAdapter(nn.Module):
     tunable = True
     seen: Any = None  # for a saved model of ours, the record of its training patients
     trained_on: str | None = None  # and the name of its cohort
+    held_out: str | None = None  # which rows the user says that it never saw
     notes: tuple[str, ...] = ()  # what was assumed or left out when it was loaded
     behaviour = ""  # a digest of what it made of a whole cohort, where its code cannot be hashed
 
