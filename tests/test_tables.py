@@ -132,8 +132,7 @@ def test_chexpert_has_a_policy_for_each_kind_of_gap(load):
     assert cohort.table.label.tolist() == ["1", "0", "1", "0"] * 6
 
 
-def test_an_unused_identifier_is_named_and_patients_are_private(load):
-    assert "donor" in load(CLEAN.rename(columns={"patient": "donor"})).notes[1]
+def test_patients_are_private(load):
     notes = load(CLEAN.assign(patient=["P1", "p1", *CLEAN.patient[2:]]), where="patient != 'P7'").notes
     assert [isinstance(note, Private) for note in notes if "P1" in note or "P7" in note] == [True, True]
 

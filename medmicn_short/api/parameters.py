@@ -61,7 +61,9 @@ class DataConfig(Config):
         None, "data", "The results of a scan, whose findings can then be named as attributes."
     )
     image: str | None = option(None, "table", "Your table's column of image paths. The default is `image`.")
-    patient: str | None = option(None, "table", "Its column of patients. The default is one with a usual name.")
+    patient: str | None = option(
+        None, "table", "Its column of patients, or `image` for a patient to each image. The default has a usual name."
+    )
     mask: str | None = option(
         None,
         "table",
@@ -241,4 +243,6 @@ def check_cohort(parameters: Parameters, attributes: Sequence[str] = ()) -> None
     if is_small_file(p.table):
         concepts = [] if p.concept_labels else p.concepts or []
         roles = Roles(p.image or "image", p.task or "label", p.patient, None, columns, concepts, p.mask)
-        read_rows(str(p.table), roles, None if p.from_header else p.where, p.from_header or ())
+        cells, roles, _ = read_rows(str(p.table), roles, None if p.from_header else p.where, p.from_header or ())
+        if not p.from_header:
+            roles.completed(cells)

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from ..core.errors import InputError, validate_choice
-from .cells import OLDEST, age_unit
+from .cells import AMOUNTS, KINDS, OLDEST, SOURCES, age_unit, name_says
 
 # %% ../../nbs/data/attribute.ipynb #ebfe5129
 MAX_GROUPS = 50
@@ -61,7 +61,12 @@ class Attribute:
 # %% ../../nbs/data/attribute.ipynb #05ce2aa6
 def usual_kind(values: pd.Series) -> str:
     """What a column is taken as, unless the user says otherwise."""
-    return "continuous" if pd.api.types.is_numeric_dtype(values) and values.nunique() > 6 else "categorical"
+    if not pd.api.types.is_numeric_dtype(values) or len(distinct := values.dropna().unique()) <= 6:
+        return "categorical"
+    if (distinct % 1).any() or age_unit(values.name) or name_says(values.name, AMOUNTS):
+        return "continuous"
+    numbered = len(distinct) <= 12 and np.ptp(distinct) < 2 * len(distinct)
+    return "categorical" if numbered or name_says(values.name, SOURCES, KINDS, "id|code") else "continuous"
 
 
 def make_attribute(values: pd.Series, kind: str | None = None) -> Attribute:

@@ -22,7 +22,14 @@ from .masks import MaskSpec, locate_masks
 from .pixels import DEFAULT_SCALING, PixelScaling, Window, choose_scaling
 from .row_filter import filter_columns, filter_rows
 from .rows import Roles, other_columns, parse_rows, read_rows
-from .splits import SPLITS, assign_splits, conflicting_copies, leaked_copies, link_by_copies
+from medmicn_short.data.splits import (
+    SPELLINGS,
+    SPLITS,
+    assign_splits,
+    conflicting_copies,
+    leaked_copies,
+    link_by_copies,
+)
 from .tables import name_columns
 from .values import order_classes
 
@@ -51,10 +58,13 @@ class _CohortData:
     crop: float = 1.0  # the central share of the width and height that matters
     upright: bool = True  # whether the pictures have a way up
     dealt_split: bool = False  # whether we drew the split, so that an audit may rotate it
+    dealt_val: bool = False  # whether we drew the validation rows, on which another's model may have been trained
+    listed_test: frozenset[str] | None = None  # the paths on the publisher's test list, which the split need not follow
     scaling: PixelScaling = DEFAULT_SCALING  # how the images' stored values become brightness
     header_patients: bool = False  # whether `patient` numbers the identifiers in the DICOM headers
     sources: tuple[str, ...] = ()  # any of a public data set's name, "skincon" and "test_table"
     other_columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # the text of those with no role, by path
+    identifiers: tuple[str, ...] = ()  # the columns that are kept out of `other_columns`, as they look like the patient
     proposed: tuple[str, ...] = ()  # the attributes that a scan picked, on these patients
     dropped_copies: pd.DataFrame = field(default_factory=pd.DataFrame)  # rows of `table` that copied held-out images
 
@@ -62,7 +72,7 @@ class _CohortData:
         return len(self.table)
 
     def __repr__(self) -> str:
-        counts = pd.crosstab(self.table.split, self.table.label).reindex(SPLITS, fill_value=0)
+        counts = pd.crosstab(self.table.split, self.table.label).reindex(SPLITS, columns=self.classes, fill_value=0)
         if self.classes == ("0", "1") and self.task != "label":
             titles = class_titles(self.task, self.classes)
             counts = counts.rename(columns=lambda label: f"{label}: {titles[int(label)]}")
@@ -90,8 +100,9 @@ def _table_cohort(
             cells, paths, found = cells[passed], paths[passed], found + filtered
         roles = roles.completed(cells)
         cohort = build_cohort(name, cells, paths, roles, notes=notes + read + found, **options)
-        others = other_columns(cells, paths, roles)
-        cohort = replace(cohort, header_patients=normalise_name(roles.patient) in in_header, other_columns=others)
+        others, identifiers = other_columns(cells, paths, roles)
+        cohort = replace(cohort, other_columns=others, identifiers=identifiers)
+        cohort = replace(cohort, header_patients=normalise_name(roles.patient) in in_header)
         if not roles.mask:
             return cohort
         kept = paths.isin(cohort.table.image)
@@ -129,7 +140,8 @@ def from_table(
     image, label : str, default "image" and "label"
         The columns of paths and of labels. `label` may also be one of the findings that a column names.
     patient, split : str, optional
-        Their columns. One with a usual name, such as `subject_id` or `split`, is used even if it is not named.
+        Their columns. One with a usual name, such as `subject_id` or `split`, is used even if it is not named. If
+        another column looks like the patient, `patient` is needed: that column, or "image" for a patient to each image.
     attributes, concepts : list of str
         The columns to audit by, such as age or site, and the columns of concept labels.
     root : str or Path, optional
@@ -246,6 +258,7 @@ def cohort_from_cells(
         notes=(*notes, *found),
         written=dict(zip(table.image, cells[roles.image][table.index], strict=True)),
         dealt_split=not roles.split,
+        dealt_val=given is None or "val" not in {SPELLINGS[normalise_name(cell)] for cell in given.unique()},
     )
 
 # %% ../../nbs/data/cohort.ipynb #b3b527b7

@@ -47,8 +47,11 @@ def _findings(labels: pd.Series) -> pd.DataFrame:
     return columns.assign(abnormal=columns.any(axis=1)).astype(int).astype(str)
 
 # %% ../../nbs/data/datasets.ipynb #32474e58
+_TEST_LIST = "test_list.txt"
+
+
 def _official_split(root: Path, keys: pd.Series) -> pd.Series:
-    lists = {"train": "train_val_list.txt", "test": "test_list.txt"}
+    lists = {"train": "train_val_list.txt", "test": _TEST_LIST}
     files = {split: find_file(root, name, "nih") for split, name in lists.items()}
     return keys.map({name_key(name): split for split, file in files.items() for name in file.read_text().split()})
 
@@ -110,7 +113,11 @@ def load_nih(
         notes.append(f"The {counted(cells.patient[tested].nunique(), 'patient[s]')} with a box went to the test split.")
     others = [finding for finding in FINDINGS if finding != task]
     roles = Roles("image", task, "patient", find_column(cells, "split"), ("age", "sex", "view"), others)
-    return replace(build_cohort("nih", cells, paths, roles, seed=seed, notes=notes), masks=masks)
+    cohort = build_cohort("nih", cells, paths, roles, seed=seed, notes=notes)
+    listed = None
+    if any(any(root.glob("*/" * depth + _TEST_LIST)) for depth in range(3)):
+        listed = frozenset(paths[keys.isin(map(name_key, find_file(root, _TEST_LIST, "nih").read_text().split()))])
+    return replace(cohort, masks=masks, dealt_val=True, listed_test=listed)
 
 # %% ../../nbs/data/datasets.ipynb #515991b3
 _TABLES = {

@@ -16,7 +16,7 @@ import pandas as pd
 from ..core.errors import InputError, counted, format_list, naming_errors, validate_choice
 from ..core.files import digest, write_json
 from ..core.results import named_copy
-from .cells import bad_cells, one_spelling
+from .cells import bad_cells, one_spelling, patient_key
 from .cohort import Cohort
 from .locate import locate_images, name_key
 from .masks import MaskSpec, locate_masks
@@ -27,7 +27,6 @@ from medmicn_short.data.rows import (
     concept_columns,
     other_columns,
     parse_rows,
-    patient_key,
     read_rows,
 )
 from .splits import leaked_copies
@@ -148,8 +147,10 @@ def _test_cohort(
     masks, unmasked = locate_masks(roles.mask, cells, paths, root, *findings) if roles.mask else (None, [])
     notes = [type(note)(f"The test table: {note}") for note in notes + found + parsed + unmasked]  # Private stays so
     written = dict(zip(paths, cells[roles.image], strict=True))
-    others = pd.concat([cohort.other_columns, other_columns(cells, paths, roles)]).fillna("")
-    cohort = replace(cohort, other_columns=others[~others.index.duplicated(keep="last")])
+    theirs, identifiers = other_columns(cells, paths, roles)
+    identifiers = tuple(dict.fromkeys([*cohort.identifiers, *identifiers]))
+    others = pd.concat([cohort.other_columns, theirs]).fillna("").drop(columns=list(identifiers), errors="ignore")
+    cohort = replace(cohort, other_columns=others[~others.index.duplicated(keep="last")], identifiers=identifiers)
     return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks, header_patients=False)
 
 # %% ../../nbs/data/extra_tables.ipynb #130c081d
@@ -193,5 +194,6 @@ def with_test_table(
     notes.append(f"The test split is the test table. The {trained}.")
     written = {**cohort.written, **test.written}
     whole = replace(test, table=joined, notes=tuple(notes), written=written, scaling=scaling, dealt_split=False)
+    whole = replace(whole, listed_test=None)
     whole, copies = replace(whole, sources=(*cohort.sources, "test_table")), leaked_copies(joined.image, joined.split)
     return whole.drop_copies(copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split.")

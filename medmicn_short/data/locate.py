@@ -17,6 +17,7 @@ from pathlib import Path, PurePosixPath
 import pandas as pd
 
 from ..core.errors import InputError, counted, format_list, normalise_name, validate_choice
+from .cells import patient_key
 from .dicom import read_dataset
 from .splits import SPELLINGS
 from .tables import find_column
@@ -172,5 +173,6 @@ def with_headers(cells: pd.DataFrame, paths: pd.Series, wanted: Sequence[str]) -
         others = format_list(paths[found.isna()], 100)
         raise InputError(f"`from_header` needs DICOM files, and these are not: {others}.")
     fields = pd.DataFrame(found.tolist(), paths.index, HEADER_FIELDS, dtype=object)
-    numbers = pd.Series(pd.factorize(fields.patient, sort=True)[0] + 1, fields.index)
+    people = fields.patient.groupby(fields.patient.map(patient_key)).transform("min")
+    numbers = pd.Series(pd.factorize(people, sort=True)[0] + 1, fields.index)
     return cells.join(fields.assign(patient=numbers.astype(str).where(fields.patient != "", ""))[names])

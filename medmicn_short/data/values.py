@@ -155,7 +155,7 @@ def _named_class(positive: object, classes: pd.Index) -> str:
 
 
 def order_classes(labels: pd.Series, positive: str | None = None) -> tuple[str, ...]:
-    """The classes in order; of two, the positive one is last."""
+    """The classes in order, numbers by size; of two, the positive one is last."""
     classes = labels.value_counts().sort_index().index
     if len(classes) < 2:
         raise InputError(
@@ -163,7 +163,8 @@ def order_classes(labels: pd.Series, positive: str | None = None) -> tuple[str, 
             "Choose another task, or add images of another class."
         )
     if len(classes) > 2:
-        return tuple(classes)
+        numbers = pd.to_numeric(classes, errors="coerce")
+        return tuple(classes if numbers.isna().any() else classes[numbers.argsort()])
     if positive is not None:
         return tuple(sorted(classes, key=_named_class(positive, classes).__eq__))
     if classes.str.isdecimal().all():
