@@ -20,9 +20,10 @@ from pydantic import TypeAdapter
 from .notebooks import run_report
 from ..core.errors import InputError
 from ..core.progress import progress_is_off
-from ..core.results import private_folder
+from ..core.results import new_run_name
 from ..data.datasets import DATA_SETS
 from ..metrics.multiple_testing import adjust_verdicts
+from ..report.base import save_report
 from ..report.batch import Index
 
 # %% ../../nbs/api/batch.ipynb #e32c64ed
@@ -31,13 +32,12 @@ def _folder_name(number: int, title: str, task: str | None, attribute: str) -> s
 
 # %% ../../nbs/api/batch.ipynb #7827790e
 def _audit(folder: Path, parameters: Mapping[str, Any], shareable: bool) -> dict[str, Any]:
-    notebook = (private_folder(folder) if shareable else folder) / "out.ipynb"  # it holds the parameters
     try:
-        run_report("short_sweep", notebook, {**parameters, "out_dir": str(folder)})
+        run_report("short_sweep", folder / "out.ipynb", {**parameters, "out_dir": str(folder)})
     except (InputError, papermill.PapermillExecutionError, RuntimeError) as error:  # the last: its kernel died
         return {
             "verdict": "failed",
-            "error": "See its out.ipynb." if shareable else str(getattr(error, "evalue", error)),
+            "error": "See its out.ipynb in the private folder." if shareable else str(getattr(error, "evalue", error)),
         }
     summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
     return summary | {"synthetic": summary["cohort"]["synthetic"]}
@@ -54,7 +54,8 @@ def audit_many(
     root, runs = Path(out_dir).expanduser(), list[dict[str, Any]]()
     combinations = list(dict.fromkeys(itertools.product(datasets, tasks, attributes)))
     shareable = TypeAdapter(bool).validate_python(parameters.get("shareable", False))
-    Index(adjust_verdicts(runs)).save(root, shareable)  # an earlier batch's index must not stand beside these audits
+    batch = new_run_name()
+    save_report(Index(adjust_verdicts(runs)), root, shareable, batch)  # this sets an earlier batch aside, whole
     for number, (title, task, attribute) in enumerate(combinations, 1):
         shown = f"data {list(datasets).index(title) + 1}" if shareable and title not in DATA_SETS else title
         name = _folder_name(number, shown, task, attribute)
@@ -63,5 +64,5 @@ def audit_many(
         result = _audit(root / name, {**parameters, **datasets[title], "task": task, "attribute": attribute}, shareable)
         about = {"dataset": shown, "task": task or "(default)", "folder": name}
         runs += [one | about for one in result.get("audits", [result | {"attribute": attribute}])]  # `all` gives many
-        Index(adjust_verdicts(runs)).save(root, shareable)
+        save_report(Index(adjust_verdicts(runs)), root, shareable, batch)
     return Index(adjust_verdicts(runs))

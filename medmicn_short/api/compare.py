@@ -68,7 +68,7 @@ class Comparison(Report):
     def save(self, folder: str | Path, shareable: bool = False) -> None:
         """As `Report.save`, into a folder other than the two that were compared."""
         if Path(folder).expanduser().resolve() in (self.a.folder.resolve(), self.b.folder.resolve()):
-            raise InputError(f"{folder} holds a run that was compared, and would lose it. Choose another folder.")
+            raise InputError(f"{folder} holds a run that was compared, which must stay there. Choose another folder.")
         super().save(folder, shareable)
 
 # %% ../../nbs/api/compare.ipynb #9572a42c

@@ -20,10 +20,9 @@ import pandas as pd
 from pydantic import PrivateAttr
 
 from .namespace import read_parameters
-from .parameters import WRITING, Parameters, check_cohort, cohort_for, dataset_name
+from .parameters import WRITING, AnyReport, Parameters, check_cohort, cohort_for, dataset_name
 from ..core.errors import InputError
 from ..core.progress import begin, plan
-from ..core.screens import in_notebook
 from ..data.cohort import Cohort, class_titles
 
 # %% ../../nbs/api/job.ipynb #a72b14f4
@@ -33,15 +32,22 @@ class _Notebook:
     fields: Sequence[str]
     values: dict[str, Any] | None = None
     told: set[str] = field(default_factory=set)
+    refused: bool = False
 
     def look(self) -> None:
         """Refuse if the parameters are not as they first were, and say which variables do not count."""
+        self.refused = True
         given = read_parameters(self.namespace, self.fields)
         if self.values not in (None, given.values):
             raise InputError("The parameters have changed. Run the notebook again from the cell with `from_notebook`.")
         for name in sorted(given.ignored - self.told):
             print(f"Your variable `{name}` was not used. Only the parameters cell sets the parameter of that name.")
-        self.values, self.told = given.values, self.told | given.ignored
+        self.values, self.told, self.refused = given.values, self.told | given.ignored, False
+
+    def look_again(self) -> None:
+        """Go on refusing, for as long as the notebook has no newer job."""
+        if self.refused and any(isinstance(one, Job) and one._notebook is self for one in self.namespace.values()):
+            self.look()
 
 # %% ../../nbs/api/job.ipynb #18c7062e
 def _describe_job(job: "Job") -> str:
@@ -97,6 +103,10 @@ class _Staged(Parameters):
         """The cohort that the parameters describe."""
         return cohort_for(self, self.wanted())
 
+    def _look(self) -> None:
+        if self._notebook:
+            self._notebook.look()
+
     def _timed_load(self) -> tuple[dict[str, Any], Cohort, float]:
         begin(_READING)
         started = time.perf_counter()
@@ -106,17 +116,12 @@ class _Staged(Parameters):
     @contextmanager
     def working(self) -> Iterator[tuple[Cohort, float]]:
         """The block that `run` works in. It is given the cohort, and the time at which the run started."""
+        self._look()
         read = self._read if self._read and self._read[0] == self.model_dump() else None
-        if read and self._notebook:
-            self._notebook.look()
         with plan(self.steps, keep=True):
             _, cohort, seconds = read or self._timed_load()
             begin(_LOADING, bar=False)
             yield cohort, time.perf_counter() - seconds
-        if in_notebook() and not read:
-            from IPython.display import clear_output
-
-            clear_output()
 
 # %% ../../nbs/api/job.ipynb #0c0b2b7f
 class Job(_Staged):
@@ -145,14 +150,19 @@ class Job(_Staged):
     def read(self) -> None:
         """Read the cohort for `run`. Print its size, and all that was assumed or left out."""
         self._read = None
-        if self._notebook:
-            self._notebook.look()
+        self._look()
         with plan(self.steps, keep=True):
             self._read = _, cohort, _ = self._timed_load()
         print(_describe_cohort(cohort, self.shareable))
+
+    def deliver(self, report: AnyReport, started: float) -> AnyReport:
+        if self._notebook:
+            vars(report)["before_showing"] = self._notebook.look_again
+        return super().deliver(report, started)
 
     def link(self) -> None:
         """Display a link to the page that `run` wrote."""
         from IPython.display import display
 
+        self._look()
         display(_link_forms(self.out_dir), raw=True)

@@ -43,13 +43,13 @@ def _read_cell(source: str) -> _Cell:
 FIRST_HEADING = "# Set these first"
 
 
-def _parameter_cells(history: Sequence[_Cell], fields: Collection[str]) -> list[_Cell]:
+def _parameter_cells(history: Sequence[_Cell]) -> list[_Cell]:
     """The parameters cell, and then any injected cell, each as it was last run."""
     injected: list[_Cell] = []
     for cell in reversed(history):
         if cell.source.startswith("# Parameters\n") and FIRST_HEADING not in cell.source:
             injected = injected or [cell]
-        elif FIRST_HEADING in cell.source.splitlines() or len(cell.names & {*fields}) >= 10:
+        elif FIRST_HEADING in cell.source.splitlines():
             return [cell, *injected]
     return injected
 
@@ -70,7 +70,7 @@ def _suspects(namespace: Mapping[str, Any], history: Sequence[_Cell], fields: Co
     def near(names: Collection[str]) -> list[str]:
         return [name for name in names if difflib.get_close_matches(name.lower(), fields, cutoff=0.75)]
 
-    if cells := _parameter_cells(history, fields):
+    if cells := _parameter_cells(history):
         names = [name for cell in cells for name in sorted(cell.names - cell.used)]
         return [name for name in names if _is_plain(namespace.get(name)) or near([name])]
     if "__builtins__" not in namespace:
@@ -93,11 +93,12 @@ def read_parameters(namespace: Mapping[str, Any], fields: Collection[str]) -> Gi
         if name not in fields and not name.startswith(("_", "PAPERMILL_")):
             raise _unknown(name, fields)
     now = {name: namespace[name] for name in fields if name in namespace}
-    plain, cells = {name: value for name, value in now.items() if _is_plain(value)}, _parameter_cells(history, fields)
-    values = {name: cell.literals.get(name, now.get(name)) for cell in cells for name in cell.names & {*fields}}
-    if not (cells and FIRST_HEADING in cells[0].source):
+    plain, cells = {name: value for name, value in now.items() if _is_plain(value)}, _parameter_cells(history)
+    if cells and FIRST_HEADING in cells[0].source:
+        values = {name: cell.literals.get(name, now.get(name)) for cell in cells for name in cell.names & {*fields}}
+    else:
         everyday = {"image", "patient", "mask", "where", "window", "blank"}  # often the user's own arrays
-        values = {name: value for name, value in now.items() if not cells and name not in everyday} | values | plain
+        values = {name: value for name, value in now.items() if name in plain or not (cells or name in everyday)}
     ignored = frozenset(name for name, value in plain.items() if value != values.get(name))
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     return Given({name: v for name, v in values.items() if not (isinstance(v, str | None) and not v)}, ignored)

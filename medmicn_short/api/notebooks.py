@@ -68,18 +68,53 @@ def _engine() -> str:
     return "medmicn_short"
 
 # %% ../../nbs/api/notebooks.ipynb #0d5971b6
-def run_report(name: str, output: str | Path, parameters: Mapping[str, Any]) -> None:
-    """Execute a report into the notebook `output`, and show its steps on standard error."""
+def _execute(name: str, output: Path, parameters: Mapping[str, Any]) -> None:
     import papermill
 
     notebook, engine = report_notebook(name), _engine()
-    Path(output).parent.mkdir(parents=True, exist_ok=True)
+    output.parent.mkdir(parents=True, exist_ok=True)
     try:
         papermill.execute_notebook(notebook, output, dict(parameters), engine_name=engine, progress_bar=False)
     except papermill.PapermillExecutionError as error:
         if error.ename not in ("InputError", "WriteError"):
             raise
         raise InputError(error.evalue) from None
+
+# %% ../../nbs/api/notebooks.ipynb #a7022c68
+_SHOWING = "# papermill_description=Showing"
+_NO_PARAMETERS = "This copy is shareable. It leaves out the parameters, which the report lists under Provenance."
+
+
+def _shareable_notebook(name: str, executed: Path) -> str:
+    notebook, run = (json.loads(path.read_bytes()) for path in (report_notebook(name), executed))
+    outputs = [out for cell in run["cells"] if "".join(cell["source"]).startswith(_SHOWING) for out in cell["outputs"]]
+    for place, cell in enumerate(notebook["cells"]):
+        if "parameters" in cell["metadata"].get("tags", ()):
+            notebook["cells"][place] = {
+                "cell_type": "markdown",
+                "id": cell["id"],
+                "metadata": {},
+                "source": _NO_PARAMETERS,
+            }
+        elif cell["cell_type"] == "code":
+            shown = outputs if "".join(cell["source"]).startswith(_SHOWING) else []
+            cell["outputs"] = [output for output in shown if output["output_type"] == "display_data"]
+    return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
+
+
+def run_report(name: str, output: str | Path, parameters: Mapping[str, Any]) -> None:
+    """Execute a report into the notebook `output`, and show its steps on standard error. An earlier one is kept."""
+    from pydantic import TypeAdapter
+
+    from medmicn_short.core.files import write_text
+    from medmicn_short.core.results import private_folder, set_aside
+
+    set_aside(output := Path(output))
+    if not TypeAdapter(bool).validate_python(parameters.get("shareable") or False):
+        return _execute(name, output, parameters)
+    set_aside(executed := private_folder(parameters.get("out_dir") or f"results/{name}") / output.name)
+    _execute(name, executed, parameters)
+    write_text(output, _shareable_notebook(name, executed))
 
 # %% ../../nbs/api/notebooks.ipynb #89a938bd
 def _unlink_missing(text: str, folder: Path, copied: list[Path]) -> str:

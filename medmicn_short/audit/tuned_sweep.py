@@ -15,12 +15,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import load_file, save_file
 
 from .sweep import Sweep, gradient_scales, make_sweep, probe_outputs, seed_streams
+from ..core.cache import read_tensors, use_entry, write_tensors
 from ..core.cores import fit_threads
-from ..core.files import atomic_write, digest, file_digest
+from ..core.files import digest, file_digest
 from ..core.progress import track
 from ..core.settings import cache_folder, describe_device, pick_device, seeded
 from ..metrics.targets import Targets
@@ -84,11 +83,8 @@ def _store(config: FineTuneConfig) -> Path:
 
 
 def _load(path: Path) -> TrialResult | None:
-    try:
-        with safe_open(path, "np") as file:
-            return TrialResult(file.get_tensor("scores"), file.get_tensor("encoded"), file.metadata()["device"])
-    except (FileNotFoundError, SafetensorError):
-        return None
+    found, notes = read_tensors(path)
+    return TrialResult(found["scores"].numpy(), found["encoded"].numpy(), notes["device"]) if found else None
 
 # %% ../../nbs/audit/tuned_sweep.ipynb #3d9fe181
 class _Group(NamedTuple):
@@ -98,18 +94,20 @@ class _Group(NamedTuple):
 
 class _Bench:
     def __init__(self, config: FineTuneConfig, key: str, tuner: Tuner) -> None:
-        self.config, self.tuner, self.bases = replace(config), tuner, cache_folder() / "sweeps" / key / "bases"
+        self.config, self.tuner, self.bases = (
+            replace(config),
+            tuner,
+            use_entry(cache_folder() / "sweeps" / key) / "bases",
+        )
         self.base: dict[str, torch.Tensor] = {}
         self.tops: dict[Trial, Top] = {}
 
     def _prepare(self, row: Sequence[Trial]) -> None:
         config, tuner, seed = self.config, self.tuner, row[0].seed
-        try:
-            self.base = load_file(path := self.bases / f"{seed}.safetensors")
-        except (FileNotFoundError, SafetensorError):
+        self.base = read_tensors(path := self.bases / f"{seed}.safetensors")[0]
+        if not self.base:
             self.base = tuner.base(config, seed)
-            with atomic_write(path) as partial:
-                save_file(self.base, partial)
+            write_tensors(path, self.base)
         tuner.load(self.base)
         scales, clinical = [trial.rounded for trial in row], [float(trial.clinical) for trial in row]
         self.tops = dict(zip(row, fit_tops(config, tuner.features(config.train), scales, clinical, seed), strict=True))
@@ -152,7 +150,7 @@ def tuned_sweep(
     get_tuner: Callable[[], Tuner] | None = None,
 ) -> tuple[Sweep, list[str]]:
     """The sweep of `config`, and the devices that trained it. `get_tuner` lends a tuner that others use too."""
-    scales, store = gradient_scales(n_scales), _store(config)
+    scales, store = gradient_scales(n_scales), use_entry(_store(config))
     grid = [
         (*(Trial(scale, s) for scale in scales.tolist()), Trial(1.0, s, False)) for s in seed_streams(seed, n_seeds)
     ]
@@ -171,9 +169,8 @@ def tuned_sweep(
     for trial, result in track(
         finishing(), total=sum(len(row.wanted) for row in rows), unit="model", initial=len(done)
     ):
-        with atomic_write(store / trial.file) as partial:
-            arrays = {"scores": torch.tensor(result.scores), "encoded": torch.tensor(result.encoded)}
-            save_file(arrays, partial, {"device": result.device})
+        arrays = {"scores": torch.tensor(result.scores), "encoded": torch.tensor(result.encoded)}
+        write_tensors(store / trial.file, arrays, device=result.device)
         done[trial] = result
     scores, encoded = (
         np.array([[getattr(done[u], name) for u in row] for row in grid]) for name in ("scores", "encoded")

@@ -19,6 +19,7 @@ from urllib.parse import urlsplit
 from torchvision.transforms.v2.functional import to_pil_image
 
 from .sets import ConceptSet
+from ..core.cache import use_entry
 from ..core.errors import InputError, format_list
 from ..core.files import digest, write_json
 from ..core.settings import cache_folder
@@ -167,7 +168,7 @@ def generate_concepts(
         raise InputError("Give `llm_url` in the form http://host:port/v1. A key or password goes in OPENAI_API_KEY.")
     for name in classes:
         messages = _messages(_question(modality, name, classes), (pictures or {}).get(name, []), scaling)
-        path = cache_folder() / "replies" / f"{digest(llm, url, messages)}.json"
+        path = use_entry(cache_folder() / "replies" / f"{digest(llm, url, messages)}.json")
         try:
             findings[name] = _checked(json.loads(path.read_bytes()))
         except (FileNotFoundError, ValueError):

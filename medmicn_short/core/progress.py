@@ -19,6 +19,7 @@ from typing import TypeVar, cast
 
 from tqdm import tqdm
 
+from .cache import cache_job
 from .screens import Console, NotebookOutput, Status, in_notebook
 
 # %% ../../nbs/core/progress.ipynb #bfa93145
@@ -100,7 +101,8 @@ def plan(titles: Sequence[str], keep: bool = False, show: Callable[[Status], Non
     token = _RUN.set(run)
     threading.Thread(target=copy_context().run, args=[run.keep_drawing], daemon=True).start()
     try:
-        yield
+        with cache_job():
+            yield
         run.switch(None)
     finally:
         run.over.set()

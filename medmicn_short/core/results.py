@@ -72,7 +72,8 @@ _USUAL += [f"{name}.csv" for name in _TABLES.split()]
 def _run_in(folder: Path) -> set[str]:
     """The files and folders of the run in `folder`."""
     listed = read_manifest(folder / MANIFEST).files
-    names = {*listed, MANIFEST}
+    copies = [path.name for path in folder.glob("*.html") if checksum(path) == listed.get("report.html", "")]
+    names = {*listed, *copies, MANIFEST}
     with suppress(OSError, ValueError, KeyError, TypeError):  # there is no summary of ours
         summary = json.loads((folder / "summary.json").read_bytes())
         if summary["format_version"] and listed.get("summary.json") != checksum(folder / "summary.json"):

@@ -16,6 +16,7 @@ from PIL import Image
 from scipy.ndimage import gaussian_filter
 from scipy.special import expit
 
+from ..core.cache import use_entry
 from ..core.errors import InputError, validate_choice
 from ..core.files import atomic_write, digest
 from ..core.progress import track
@@ -170,11 +171,20 @@ def draw_chest(chest: Chest) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     return (255 * picture.clip(0, 1)).astype("uint8"), masks
 
 # %% ../../nbs/data/phantom.ipynb #921350bf
+def _is_whole(path: Path) -> bool:
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            image.verify()  # each part of a PNG file has a checksum
+    except (OSError, SyntaxError, ValueError):
+        return False
+    return True
+
+
 def _write_images(chests: list[Chest], key: str) -> list[str]:
     probe, _ = draw_chest(Chest(60, True, dict.fromkeys(CONCEPTS, 0.8), 0, 0))
-    folder = cache_folder() / "phantom" / digest(key, probe)
+    folder = use_entry(cache_folder() / "phantom" / digest(key, probe), keep=True)
     paths = [folder / f"{index:05}.png" for index in range(len(chests))]
-    missing = [(path, chest) for path, chest in zip(paths, chests, strict=True) if not path.exists()]
+    missing = [(path, chest) for path, chest in zip(paths, chests, strict=True) if not _is_whole(path)]
     for path, chest in track(missing, "Drawing the phantom"):
         with atomic_write(path) as partial:
             Image.fromarray(draw_chest(chest)[0]).save(partial, "PNG", compress_level=1)

@@ -9,7 +9,9 @@ __all__ = ['Task', 'Shared', 'Result', 'keep_workers', 'worker_threads', 'on_clu
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import CancelledError
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any, TypeVar
 
 from ..core.errors import InputError
@@ -110,35 +112,69 @@ def _itself(value: Shared) -> Shared:
     return value
 
 
+def _gather(
+    client: Any, work: Callable[[Shared, Task], Result], shared: Shared, tasks: Sequence[Task], resubmitting: bool
+) -> Iterator[tuple[Task, Result]]:
+    from distributed import KilledWorker
+
+    watch, failed = _Watch(resubmitting, time.monotonic()), []
+    _give_slots(client)
+    sent = client.submit(_itself, shared, pure=False)
+    pending = {client.submit(work, sent, task, pure=False, retries=1, resources=_SLOT): task for task in tasks}
+    while pending:
+        if not (done := [future for future in pending if future.done()]):
+            watch.check(client.nthreads(), time.monotonic())
+            time.sleep(0.2)
+        for future in done:
+            task = pending.pop(future)
+            if future.status == "error" or future.cancelled():
+                failed.append(future)
+                continue
+            try:
+                result = future.result(timeout=60)
+            except TimeoutError:  # its worker ended just now, so it will be run again
+                pending[future] = task
+                continue
+            watch.since_result.clear()
+            yield task, result
+    try:
+        for future in failed:
+            future.result()
+    except KilledWorker:
+        raise InputError(_TOO_SHORT) from None
+
+# %% ../../nbs/training/distributed.ipynb #67122369
+def _check_installed(client: Any) -> None:
+    def installed() -> bool:  # a local function is sent whole, so it runs where the package is absent
+        return find_spec("medmicn_short") is not None
+
+    answers = {"scheduler": client.run_on_scheduler(installed)}
+    answers |= {f"worker {address}": found for address, found in client.run(installed, on_error="ignore").items()}
+    if lacking := [name for name, found in answers.items() if not found]:
+        raise InputError(
+            f"medmicn_short is not installed for the Dask {lacking[0]}. The scheduler and every worker need it: "
+            'pip install "medmicn_short[cluster]" there, and start them again.'
+        )
+
+
+def _is_alive(client: Any) -> bool:
+    with suppress(OSError, RuntimeError):
+        return client.status == "running" and client.nthreads() is not None
+    return False
+
+
 def on_cluster(
     work: Callable[[Shared, Task], Result], shared: Shared, tasks: Sequence[Task], scheduler: str
 ) -> Iterator[tuple[Task, Result]]:
     """Each task with `work(shared, task)`, as they finish."""
     with _connect(scheduler) as client:
-        from distributed import KilledWorker
-
-        watch, failed = _Watch(scheduler in _RESUBMITTING, time.monotonic()), []
-        _give_slots(client)
-        sent = client.submit(_itself, shared, pure=False)
-        pending = {client.submit(work, sent, task, pure=False, retries=1, resources=_SLOT): task for task in tasks}
-        while pending:
-            if not (done := [future for future in pending if future.done()]):
-                watch.check(client.nthreads(), time.monotonic())
-                time.sleep(0.2)
-            for future in done:
-                task = pending.pop(future)
-                if future.status == "error" or future.cancelled():
-                    failed.append(future)
-                    continue
-                try:
-                    result = future.result(timeout=60)
-                except TimeoutError:  # its worker ended just now, so it will be run again
-                    pending[future] = task
-                    continue
-                watch.since_result.clear()
-                yield task, result
         try:
-            for future in failed:
-                future.result()
-        except KilledWorker:
-            raise InputError(_TOO_SHORT) from None
+            _check_installed(client)
+            yield from _gather(client, work, shared, tasks, scheduler in _RESUBMITTING)
+        except Exception as error:
+            if not isinstance(error, CancelledError) and _is_alive(client):
+                raise
+            raise InputError(
+                f"The Dask scheduler at {scheduler} has stopped. The run can resume: start a scheduler again, or "
+                f"leave `scheduler` out. {_GO_ON}"
+            ) from error

@@ -11,7 +11,7 @@ import uuid
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -21,12 +21,12 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..core.cache import cache_job, read_tensors, use_entry, write_tensors
 from ..core.cores import side_by_side
 from ..core.errors import InputError, format_list
-from ..core.files import atomic_write, digest, file_digest
+from ..core.files import digest, file_digest
 from ..core.progress import track
 from ..core.settings import cache_folder, fast_dtype, mixed_precision
 from ..data.images import check_images
@@ -45,12 +45,12 @@ def weights_digest(module: nn.Module) -> str:
 
 def _stored(shard: Path, wanted: dict[bytes, list[int]]) -> tuple[list[bytes], Tensor]:
     """A shard's keys and rows, if it has any that are wanted. A damaged shard has none."""
-    try:
-        with safe_open(shard, "pt") as file:
-            keys = [key.tobytes() for key in file.get_tensor("digests").numpy()]
-            return (keys, file.get_tensor("rows")) if any(key in wanted for key in keys) else ([], torch.empty(0))
-    except SafetensorError:
+    with suppress(SafetensorError, OSError), safe_open(shard, "pt") as file:
+        if not any(key.tobytes() in wanted for key in file.get_tensor("digests").numpy()):
+            return [], torch.empty(0)
+    if not (stored := read_tensors(shard)[0]):
         return [], torch.empty(0)
+    return [key.tobytes() for key in stored["digests"].numpy()], stored["rows"]
 
 # %% ../../nbs/training/features.ipynb #7c9c8f4c
 class Store(NamedTuple):
@@ -63,7 +63,7 @@ class Store(NamedTuple):
 
 class _Lookup:
     def __init__(self, store: Store, positions: dict[bytes, list[int]]) -> None:
-        self.folder, self.wanted = store.folder, dict(positions)
+        self.folder, self.wanted = use_entry(store.folder), dict(positions)
         self.rows = torch.empty(sum(map(len, positions.values())), store.width, dtype=store.dtype)
         for shard in sorted(store.folder.glob("*.safetensors")):
             self.take(*_stored(shard, self.wanted))
@@ -77,11 +77,12 @@ class _Lookup:
         if new := [row for row, key in enumerate(keys) if key in self.wanted]:
             rows = (rows.clamp(-6e4, 6e4) if rows.is_floating_point() else rows).to("cpu", self.rows.dtype)
             digests = torch.from_numpy(np.array([list(keys[row]) for row in new], "uint8"))
-            with atomic_write(self.folder / f"{uuid.uuid4().hex}.safetensors") as partial:
-                save_file({"digests": digests, "rows": rows[new].contiguous()}, partial)
+            shard = {"digests": digests, "rows": rows[new].contiguous()}
+            write_tensors(self.folder / f"{uuid.uuid4().hex}.safetensors", shard)
             self.take(keys, rows)
 
 # %% ../../nbs/training/features.ipynb #1c42cabc
+@cache_job()
 def cached_together(
     paths: Sequence[str],
     stores: Sequence[Store],

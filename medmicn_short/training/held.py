@@ -27,7 +27,7 @@ class HeldImages:
     """The rows of `batches` (n, channels, …), which may be pixels or maps. Indexing gives them on `device`."""
 
     def __init__(self, batches: Iterable[Tensor], device: torch.device) -> None:
-        cache_folder().mkdir(parents=True, exist_ok=True)
+        cache_folder().mkdir(0o700, parents=True, exist_ok=True)
         counts: list[int] = []
         with TemporaryFile(dir=cache_folder()) as file:
             for batch in batches:

@@ -18,12 +18,11 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..core.cache import read_tensors, use_entry, write_tensors
 from ..core.errors import InputError, format_list, validate_choice
-from ..core.files import atomic_write, digest
+from ..core.files import digest
 from ..core.progress import begin, track
 from ..core.settings import cache_folder, fast_dtype, seeded
 from ..data.cohort import Cohort
@@ -243,19 +242,13 @@ def save_checkpoint(path: Path, progress: Progress, model: nn.Module, optimiser:
     tensors = snapshot(progress.best, "best/") | snapshot(model.state_dict(), "now/")
     for name, parameter in model.named_parameters():
         tensors |= snapshot(optimiser.state.get(parameter, {}), f"optimiser/{name}/")
-    with atomic_write(path) as partial:
-        save_file(tensors, partial, {"history": json.dumps(progress.history)})
+    write_tensors(path, tensors, history=json.dumps(progress.history))
 
 
 def resume(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> Progress:
     """Put `model` and `optimiser` as they were at the checkpoint, if there is one."""
-    try:
-        with safe_open(path, "pt") as file:
-            history, tensors = (
-                json.loads(file.metadata()["history"]),
-                {k: file.get_tensor(k).clone() for k in file.offset_keys()},
-            )
-    except (FileNotFoundError, SafetensorError):
+    tensors, notes = read_tensors(path)
+    if not tensors:
         return Progress()
 
     def under(prefix: str) -> dict[str, Tensor]:
@@ -267,7 +260,7 @@ def resume(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> Pr
             # A fused optimiser needs its moments laid out in memory as the parameter is.
             moment = tensor.to(parameter.device) if key == "step" else torch.empty_like(parameter).copy_(tensor)
             optimiser.state[parameter][key] = moment
-    return Progress(history, under("best/"))
+    return Progress(json.loads(notes["history"]), under("best/"))
 
 # %% ../../nbs/training/trainer.ipynb #ce6fd092
 TRAINER_VERSION = 3  # part of the checkpoint's key; raise it when training changes
@@ -317,7 +310,7 @@ def fit(network: Network, cohort: Cohort, config: TrainConfig, masks: TrainingMa
     begin("Preparing the images")
     path, trainer = cache_folder() / "training" / f"{key}.safetensors", Trainer(network, seen.table, config, masks)
     learner = network if trainer.tuned else nn.ModuleDict({"neck": network.neck, "head": network.head})
-    progress = resume(path, learner, trainer.optimiser)
+    progress = resume(use_entry(path), learner, trainer.optimiser)
     begin("Training the classifier")
     for index in track(range(done := len(progress.history), config.epochs), "Training", unit="epoch", initial=done):
         if _should_stop(progress.history, config):
