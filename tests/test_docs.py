@@ -233,8 +233,8 @@ def check_images(made):
 
 def check_new_patients(made):
     scores = pd.read_csv("scores.csv")
-    assert scores.image.tolist() == made.table.image.tolist() and {"likeliest", "unfamiliar"} <= set(scores)
-    np.testing.assert_allclose(made.model.predict(made.paths, calibrated=True)["1"], scores.risk_1[:2], atol=1e-4)
+    assert scores.image.tolist() == made.table.image.tolist() and {"predicted", "unfamiliar"} <= set(scores)
+    np.testing.assert_allclose(made.model.predict(made.paths)["1"], scores.p_1[:2], atol=1e-4)
     assert made.model.operating_point.specificity[0] >= 0.9
 
 

@@ -89,8 +89,7 @@ def test_predict_takes_files_a_folder_or_a_table(folds_run, tmp_path, monkeypatc
     assert "noise.png" in said and "too few patients to promise 95% sensitivity" in said
     paths = [ward / name for name in new.image]
     np.testing.assert_allclose(scores.p_malignant[:-1], model.predict(paths).malignant, atol=1e-4)
-    np.testing.assert_allclose(scores.risk_malignant[:-1], model.predict(paths, calibrated=True).malignant, atol=1e-4)
-    assert (scores.predicted == "malignant").equals(scores.risk_malignant >= model.operating_point.threshold)
+    assert (scores.predicted == "malignant").equals(scores.p_malignant >= model.threshold)
     with pytest.warns(UnfamiliarWarning):
         model.predict("noise.png")
 

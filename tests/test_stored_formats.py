@@ -59,9 +59,22 @@ def test_a_model_with_a_card_predicts_as_it_did():
 def test_a_spatial_model_with_a_threshold_answers_as_it_did():
     model, then = ms.load_model(STORED / "model_5_spatial"), pd.read_csv(STORED / "model_5_spatial/expected.csv")
     now = model.predict_table(paths := sorted(STORED.glob("phantom_*.png"))).join(model.concept_scores(paths))
+    np.testing.assert_allclose(model.predict(paths, calibrated=False), then[["p_0", "p_1"]], atol=2e-3)
+    then = then.assign(p_0=then.risk_0, p_1=then.risk_1).drop(columns=["risk_0", "risk_1", "likeliest"])
     np.testing.assert_allclose(now[list(then)].astype(float), then.astype(float), atol=2e-3)
     assert model.operating_point.target == 0.9 and model.network.design.exclusive and model.origin.masks
     assert model.rule_evidence.recurrence.notna().all() and model.origin.results[0].folds == 3
+
+
+def test_a_model_with_keyed_patients_answers_as_it_did_and_knows_them_under_its_key(monkeypatch):
+    model, then = ms.load_model(STORED / "model_6_keyed"), pd.read_csv(STORED / "model_6_keyed/expected.csv")
+    now = model.predict_table(paths := sorted(map(str, STORED.glob("phantom_*.png"))))
+    np.testing.assert_allclose(now[list(then)].astype(float), then.astype(float), atol=2e-3)
+    assert model.threshold == model.operating_point.threshold < 0.5 and not model.origin.patients.checkable
+    monkeypatch.setenv("MEDMICN_KEY_FILE", str(STORED / "model_6_example_key.txt"))
+    table = pd.DataFrame({"image": paths, "label": "0", "patient": ["MRN-1", "mrn-2", "stranger"], "split": "test"})
+    cohort = ms.Cohort(table, "ward", "effusion", ("0", "1"))
+    assert seen_patients(model.origin.patients, cohort).tolist() == [True, True, False]
 
 
 def test_an_old_model_scores_new_images_and_says_what_it_lacks(tmp_path, capsys):

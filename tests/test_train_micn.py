@@ -17,7 +17,7 @@ import sys
 import medmicn_short as ms
 from medmicn_short.models.backbones import Backbone, describe_backbone
 
-print(*ms.load_model("out/model").predict(sys.argv[1:]).idxmax(axis=1))
+print(*ms.load_model("out/model").predict_table(sys.argv[1:]).predicted)
 Backbone(describe_backbone("resnet18"))
 """
 
@@ -48,12 +48,13 @@ def test_rulebook_on_wbcatt(shared, tmp_path):
     trained.save(tmp_path)
     model, written, paths = ms.load_model(tmp_path), evaluation.predictions, cohort.table.image[::7]
     scores = model.concept_scores(paths)
-    assert by_the_printed_rules(model, scores) == written.predicted[paths.index].tolist()
+    assert by_the_printed_rules(model, scores) == model.predict(paths, calibrated=False).idxmax(axis=1).tolist()
+    assert model.predict(paths).idxmax(axis=1).tolist() == written.predicted[paths.index].tolist()
     assert model.rules.rule.str.count(" AND ").max() < 5
 
     # Random yes/no concepts make ties, and cases in which no rule holds.
     coins = pd.DataFrame(np.random.default_rng(0).integers(2, size=scores.shape), columns=scores.columns)
-    probabilities = model.predict(paths, concepts=coins)
+    probabilities = model.predict(paths, concepts=coins, calibrated=False)
     assert (probabilities.max(axis=1) < 0.21).any() and probabilities.max(axis=1).between(0.45, 0.5).any()
     assert by_the_printed_rules(model, coins) == probabilities.idxmax(axis=1).tolist()
 

@@ -27,6 +27,7 @@ from ..data.pixels import PixelScaling, Window, scaling_for_model
 from ..explain.card import Card, explain_image
 from ..explain.new_patients import tabulate_predictions
 from ..explain.rule_evidence import RULE_COLUMNS
+from ..metrics.calibration import Calibration
 from ..metrics.operating_point import OperatingPoint
 from ..models.backbones import Backbone, describe_backbone
 from ..models.baselines import Output
@@ -35,10 +36,10 @@ from ..models.rulebook import Rulebook
 from ..report.card import DECIDING_HEADS, card_plot
 from ..report.cautions import card_cautions, threshold_caution
 from ..report.model_card import MODEL_CARD, ModelCard
-from ..report.page import AUTOMATIC, Plot, Section
+from ..report.page import Plot, Section
 from ..report.rule_table import readable_rules
 from ..training.feeding import describe_images
-from ..training.risks import RiskRecord
+from ..training.risks import RiskRecord, calibrate, stored_threshold
 from ..training.saving import ModelMetadata, load_network, save_network
 
 # %% ../../nbs/api/classifier.ipynb #16574164
@@ -80,11 +81,9 @@ class Explanation(Card):
 
 def _explain(model: "Classifier", path: str | Path, concepts: Corrections) -> Explanation:
     network, origin = model.network, model.origin
-    card = explain_image(network, path, _imposed(concepts, 1, network))
+    card = explain_image(network, path, _imposed(concepts, 1, network), origin.risks)
     titles = dict(zip(model.classes, class_titles(origin.task, model.classes), strict=True))
-    caution = "Trained on synthetic data. " * origin.synthetic + f"{AUTOMATIC} " * origin.automatic_concepts
-    plot = card_plot(card, "card", titles, network.design.head in DECIDING_HEADS, caution)
-    plot = replace(plot, caption=" ".join([plot.caption, *card_cautions(card, origin, titles)]))
+    plot = card_plot(card, "card", titles, network.design.head in DECIDING_HEADS, card_cautions(card, origin))
     return Explanation(**{field.name: getattr(card, field.name) for field in fields(card)}, plot=plot)
 
 
@@ -111,7 +110,7 @@ def _infer(network: Network, paths: Paths, concepts: Corrections, warn: bool = F
 def _risks(origin: ModelMetadata) -> RiskRecord:
     if origin.risks is None:
         raise InputError(
-            "This model has no calibration and no held-out scores: it is from an audit, or from an earlier release. "
+            "This model has no calibration and no held-out scores: it is from an earlier release. "
             "Train it with `train_classifier` or `train_micn`."
         )
     return origin.risks
@@ -151,8 +150,20 @@ class _TrainedModel:
 
     @property
     def operating_point(self) -> OperatingPoint | None:
-        """The stored threshold on the risk, with its sensitivity and specificity. `with_threshold` sets it."""
+        """The `threshold`, with its sensitivity and specificity on held-out patients, if the model has a record."""
         return self.origin.risks.operating_point if self.origin.risks else None
+
+    @property
+    def threshold(self) -> float | None:
+        """Of two classes, the probability of the last from which it is the answer. `with_threshold` sets it."""
+        return stored_threshold(self.origin.risks, len(self.classes))
+
+    @property
+    def calibration(self) -> Calibration:
+        """What turns the network's probabilities into those of `predict`."""
+        return (
+            self.origin.risks.calibration if self.origin.risks else Calibration(slope=1, bias=[0] * len(self.classes))
+        )
 
     @property
     def model_card(self) -> ModelCard:
@@ -180,8 +191,8 @@ class _InUse(_TrainedModel):
         Returns
         -------
         DataFrame of n_images rows
-            image, predicted (at the threshold, if there is one), p_<class> as in `predict`, the calibrated
-            risk_<class>, unfamiliar, and the distance from the training images, which is over 1 where that is true.
+            image, predicted (of two classes, at the threshold), p_<class> as in `predict`, unfamiliar, and the
+            distance from the training images, which is over 1 where that is true.
         """
         listed, index = _listed(paths)
         table = tabulate_predictions(self.network, self.origin.risks, listed)
@@ -193,9 +204,9 @@ class _InUse(_TrainedModel):
         Parameters
         ----------
         sensitivity, specificity : float, optional
-            One of them, as a share such as 0.95. With neither, any threshold is removed.
+            One of them, as a share such as 0.95. With neither, it goes back to its usual threshold.
         """
-        if sensitivity is None and specificity is None and not self.operating_point:
+        if sensitivity is None and specificity is None and not self.origin.risks:
             return self
         risks = _risks(self.origin).with_threshold(sensitivity, specificity)
         if risks.operating_point and risks.operating_point.too_few:
@@ -207,8 +218,8 @@ class _InUse(_TrainedModel):
 class Classifier(_InUse):
     """A trained model. `train_classifier` and `load_model` return one."""
 
-    def predict(self, paths: Paths, concepts: Corrections = None, *, calibrated: bool = False) -> pd.DataFrame:
-        """The probability of each class.
+    def predict(self, paths: Paths, concepts: Corrections = None, *, calibrated: bool | None = None) -> pd.DataFrame:
+        """The calibrated probability of each class. For the answer itself, see `predict_table` or `threshold`.
 
         Parameters
         ----------
@@ -216,16 +227,17 @@ class Classifier(_InUse):
             The image files.
         concepts : DataFrame of n_images rows, or one mapping for all, optional
             Values from 0 to 1 to impose, by concept. An absent column or NaN keeps the model's own score.
-        calibrated : bool, default False
-            Give risks, for patients like the training cohort's. Otherwise the classes are taken as equally common.
+        calibrated : bool, optional
+            False gives the raw score, for which the classes are equally common. So does a model from an earlier
+            release that has no calibration, unless this is True.
 
         Returns
         -------
         DataFrame of shape (n_images, n_classes)
         """
-        calibrate = _risks(self.origin).calibration if calibrated else np.asarray
+        risks = None if calibrated is False else _risks(self.origin) if calibrated else self.origin.risks
         output, index = _infer(self.network, paths, concepts, warn=True)
-        return pd.DataFrame(calibrate(output.y_proba), index, list(self.classes))
+        return pd.DataFrame(calibrate(risks, output.y_proba).y_proba, index, list(self.classes))
 
     def concept_scores(self, paths: Paths) -> pd.DataFrame:
         """Each concept's score, from 0 to 1: a DataFrame of shape (n_images, n_concepts). `paths` as in `predict`."""

@@ -47,6 +47,7 @@ def _answer(folder: Path) -> str:
 
 def _run(given: argparse.Namespace) -> int:
     from medmicn_short.api.jobs import JOBS
+    from medmicn_short.core.results import set_aside
 
     parameters: dict[str, Any] = {"out_dir": f"results/{given.report}"} | _parameters(given)
     parameters |= {"shareable": True} if given.shareable else {}
@@ -59,6 +60,7 @@ def _run(given: argparse.Namespace) -> int:
     copy = page if given.html is None else Path(given.html or given.output.with_suffix(".html"))
     if copy.resolve() != page.resolve():
         copy.parent.mkdir(parents=True, exist_ok=True)
+        set_aside(copy)
         shutil.copyfile(page, copy)
     print(f"\n{_answer(page.parent)}\nThe tables and figures are in {job.out_dir}.\nThe page is {copy}")
     return 0
@@ -148,6 +150,8 @@ def _predict(given: argparse.Namespace) -> int:
     out, cards = given.out.expanduser(), given.cards and given.cards.expanduser()
     if out.suffix.lower() != ".csv" or out.resolve() in {Path(one).expanduser().resolve() for one in given.images}:
         raise InputError(f"--out must name a .csv file that is not one of the inputs, and {out} does not.")
+    if out.is_dir() or (cards and cards.is_file()):
+        raise InputError("--out names a file, and --cards a folder. One of them exists, and is of the other kind.")
     images, notes = list_images(given.images, given.image, given.root and given.root.expanduser())
     if cards and len(images) > MAX_CARDS:
         raise InputError(f"--cards takes up to {MAX_CARDS:,} images, not {len(images):,}. Name those that need one.")
@@ -163,7 +167,7 @@ def _predict(given: argparse.Namespace) -> int:
 
 
 def _add_predict(commands: Any) -> None:
-    about = "Score new images with a saved model: a decision, a calibrated risk, and a flag on strange images."
+    about = "Score new images with a saved model: an answer, calibrated probabilities, and a flag on strange images."
     predict = commands.add_parser("predict", help=about, description=about)
     predict.add_argument("model", metavar="MODEL", help="a saved model's folder, such as results/train_micn/model")
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files, folders or tables")

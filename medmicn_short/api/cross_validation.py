@@ -27,12 +27,13 @@ from ..data.cohort import Cohort, class_titles
 from ..data.description import IMAGE_RECORDS, record_images
 from ..data.folds import deal_folds, without_test
 from ..data.images import check_images
-from ..explain.out_of_fold import OutOfFold, cross_calibrate, join_folds, score_fold
+from ..explain.out_of_fold import OutOfFold, cross_calibrate, fold_calibrations, join_folds, score_fold
 from ..explain.pointing import score_pointing
 from ..explain.rule_evidence import parse_rule, pool_rules
 from ..metrics.concept_accuracy import attribute_macro_f1, concept_table
 from ..metrics.intervals import performance
 from ..metrics.model_table import tabulate_models
+from ..metrics.predictions import Predictions
 from ..models.backbones import Backbone
 from ..report.answers import rank_attributes
 from ..report.base import Report, provenance, provenance_section
@@ -45,11 +46,17 @@ from medmicn_short.report.cross_validation import (
     models_section,
     other_rules_section,
 )
-from ..report.evaluation import cards_section, classifier_harm, concepts_section, example_cards
+from medmicn_short.report.evaluation import (
+    cards_section,
+    classifier_harm,
+    concepts_section,
+    example_cards,
+    with_label_source,
+)
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.methods import methods_section, subgroup_sentences
 from ..report.page import FORMAT_VERSION, Section
-from ..report.risks import RiskCheck, check_risks, risk_section
+from ..report.risks import RiskCheck, check_risks, risk_section, threshold_answer
 from ..report.rule_table import readable_rules
 from ..training.building import suit_design
 from ..training.features import extract_features
@@ -92,10 +99,9 @@ def _sections(cv: "CrossValidation") -> list[Section]:
     counts = counts.rename(columns="Fold {}".format).rename_axis(index="Images", columns=None).reset_index()
     methods = [*folds_sentences(cohort, summary), *model_sentences(design, model.network.backbone.spec, model.origin)]
     methods += [*subgroup_sentences(list(findings), cv.subgroups.questions), f"{saliency_source(design)}."]
+    harm = classifier_harm(cohort, cv.predictions, findings)
     return [
-        folds_answer_section(
-            summary, final, cv.pointing, design, classifier_harm(cohort, cv.predictions, findings), [step]
-        ),
+        folds_answer_section(summary, final, cv.pointing, design, harm, [step], threshold_answer(cv.risks, titles)),
         models_section(summary["models"]),
         *rules,
         *other_rules_section(cv.rules, final, cohort),
@@ -119,7 +125,7 @@ class CrossValidation(_Folds, Report):
     Attributes
     ----------
     predictions : DataFrame of n_images rows
-        image, patient, split, label, fold, predicted, probability, p_<class>, risk_<class> and unfamiliar.
+        image, patient, split, label, fold, predicted, probability, p_<class> and unfamiliar.
     rules : DataFrame
         Every rule that a fold had: support and precision with intervals, recurrence, weak and why_weak.
     model : Classifier
@@ -137,6 +143,7 @@ class CrossValidation(_Folds, Report):
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {name: getattr(self, name) for name in ("predictions", "baselines", "concepts", "pointing")}
         tables |= {"rules": self.model.rules, "rule_evidence": self.model.rule_evidence, "fold_rules": self.rules}
+        tables["concepts"] = with_label_source(self.concepts, self.cohort)
         groups = {"groups": self.subgroups.table} if self.cohort.attributes else {}
         return tables | groups | {"reliability": self.risks.after, IMAGE_RECORDS: record_images(self.cohort)}
 
@@ -210,15 +217,6 @@ def _with_evidence(model: Classifier, rules: pd.DataFrame, pointing: pd.DataFram
     known = {name: to_jsonable(table.to_dict("records")) for name, table in listed.items()}
     return Classifier(model.network, model.origin.model_copy(update=known | more))
 
-
-def _predictions(cohort: Cohort, joined: OutOfFold, labels: np.ndarray) -> pd.DataFrame:
-    classes, y_proba = cohort.classes, joined.y_proba
-    table = cohort.listed().assign(predicted=np.array(classes)[y_proba.argmax(1)], probability=y_proba.max(1))
-    table["fold"] = joined.fold
-    for kind, values in {"p": y_proba, "risk": cross_calibrate(joined, labels)}.items():
-        table[[f"{kind}_{name}" for name in classes]] = values
-    return table.assign(unfamiliar=joined.unfamiliar)
-
 # %% ../../nbs/api/cross_validation.ipynb #a4c7ed8c
 def _assemble(
     cohort: Cohort,
@@ -232,26 +230,36 @@ def _assemble(
     (*tested, final), joined, held = models, runs[0], _all_held_out(cohort)
     table, classes, names = held.table, held.classes, list(final.concepts)
     labels, patient = pd.Index(classes).get_indexer(table.label), table.patient.to_numpy()
-    predictions, pointing = _predictions(held, joined, labels), score_pointing(joined.hits)
-    everyone, whose = np.ones(len(table), bool), "The out-of-fold predictions"
-    groups = analyse_subgroups(held, everyone, joined.y_proba.T, joined.y_proba.argmax(1), whose)
-    risks = record_risks(joined.y_proba, labels, patient, np.bincount(labels) / len(labels), "folds")
-    results = record_results(held, joined.y_proba, groups=groups.table).model_copy(update={"folds": len(tested)})
-    final = _with_evidence(final, _pooled(held, runs, final, own=True), pointing, risks=risks, results=[results])
+    y_proba, pointing = cross_calibrate(joined, labels), score_pointing(joined.hits)
+    risks = record_risks(joined.y_proba, labels, patient, np.bincount(labels) / len(labels), "folds", y_proba)
+    final = _with_evidence(final, _pooled(held, runs, final, own=True), pointing, risks=risks)
     final = final.with_threshold(config.sensitivity, config.specificity)
+    risks, answers = final.origin.risks or risks, Predictions(y_proba, final.threshold)
+    predictions = held.listed().join(answers.table(classes).set_axis(table.index)).assign(unfamiliar=joined.unfamiliar)
+    predictions.insert(6, "fold", joined.fold)
+    everyone, whose = np.ones(len(table), bool), "The out-of-fold predictions"
+    groups = analyse_subgroups(held, everyone, y_proba.T, answers.y_pred, whose)
+    results = record_results(held, answers, groups=groups.table).model_copy(update={"folds": len(tested)})
+    final = Classifier(final.network, final.origin.model_copy(update={"results": [results]}))
+    by_fold = [risks.model_copy(update={"calibration": one}) for one in fold_calibrations(joined, labels)]
+    plain = {name: Predictions(values) for name, values in baselines.items()}
     scores = pd.DataFrame(joined.concepts, table.index, names)
     concepts = concept_table(scores, table[names])
     alignment = {"concept_f1": concepts.f1.mean(), "concept_auc": concepts.auc.mean()}
     figures = {
         "folds": len(tested),
-        "models": tabulate_models({final.network.design.head: joined.y_proba} | baselines, labels, patient),
-        "auc_by_seed": [performance(run.y_proba, labels, patient)["auc"] for run in runs],
-        "alignment": alignment | {"attribute_macro_f1": attribute_macro_f1(scores, table[names])},
+        "models": tabulate_models({final.network.design.head: answers} | plain, labels, patient),
+        "auc_by_seed": [performance(cross_calibrate(run, labels), labels, patient)["auc"] for run in runs],
+        "alignment": alignment
+        | {"attribute_macro_f1": attribute_macro_f1(scores, table[names]), "automatic_labels": held.automatic_concepts},
     }
     columns = {f"{name}: p_{one}": values[:, k] for name, values in baselines.items() for k, one in enumerate(classes)}
     return CrossValidation(
         model=final,
-        fold_models=[_with_evidence(one, _pooled(held, runs, one, own=True), pointing) for one in tested],
+        fold_models=[
+            _with_evidence(one, _pooled(held, runs, one, own=True), pointing, risks=own)
+            for one, own in zip(tested, by_fold, strict=True)
+        ],
         cohort=held,
         predictions=predictions,
         baselines=predictions[["image", "patient", "fold", "label"]].assign(**columns),
@@ -259,7 +267,7 @@ def _assemble(
         concepts=concepts,
         pointing=pointing,
         subgroups=groups,
-        risks=check_risks(final.origin.risks or risks, predictions, classes, new_patients=False),
+        risks=check_risks(risks, answers, joined.y_proba, labels, predictions),
         figures=figures,
         provenance=record,
     )

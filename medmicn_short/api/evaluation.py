@@ -12,7 +12,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from .classifier import Classifier, reading_images
@@ -22,17 +21,17 @@ from ..core.progress import begin, plan
 from ..data.cohort import Cohort
 from ..data.description import IMAGE_RECORDS, record_images
 from ..explain.assessment import Assessment
-from ..explain.evaluation import measure_network
+from ..explain.evaluation import choose_test, measure_network
+from ..metrics.predictions import Predictions
 from ..report.base import Report, provenance, provenance_section
 from ..report.classifier import rules_section
 from ..report.classifier_methods import classifier_methods
 from ..report.commands import record_call, recorded_call
-from ..report.evaluation import classifier_outline, classifier_summary, example_cards
+from ..report.evaluation import classifier_outline, classifier_summary, example_cards, with_label_source
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.page import Section
 from ..report.risks import RiskCheck, check_risks
 from ..training.records import record_results
-from ..training.saving import seen_patients
 
 # %% ../../nbs/api/evaluation.ipynb #5ec52042
 @dataclass(frozen=True, eq=False, repr=False)
@@ -42,25 +41,21 @@ class Evaluation(Report):
     model: Classifier
     cohort: Cohort
     assessment: Assessment
-    predictions: pd.DataFrame  # image, patient, split, label, predicted, its probability, p_<class>, risk_<class>
+    predictions: pd.DataFrame  # image, patient, split, label, predicted, its probability, p_<class>, unfamiliar
     provenance: dict[str, Any]
     subgroups: Subgroups | None = None
     images: pd.DataFrame | None = None  # as in `image_records.csv`
+    risks: RiskCheck | None = None  # how the calibration, threshold and flag did on the test patients
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         measured = {name: getattr(self.assessment, name) for name in ("concepts", "interventions", "pointing")}
+        measured["concepts"] = with_label_source(self.assessment.concepts, self.cohort)
         groups = {"groups": self.subgroups.table} if self.subgroups else {}
         images = {} if self.images is None else {IMAGE_RECORDS: self.images}
         rules = {"rules": self.model.rules, "rule_evidence": self.model.rule_evidence}
         risks = {"reliability": self.risks.after} if self.risks else {}
         return {"predictions": self.predictions, **rules, **measured, **risks, **groups, **images}
-
-    @cached_property
-    def risks(self) -> RiskCheck | None:
-        """How the calibration, threshold and flag did on the test patients, if the model has them."""
-        record, test = self.model.origin.risks, self.predictions[self.predictions.split == "test"]
-        return check_risks(record, test, self.model.classes) if record and "unfamiliar" in test else None
 
     def save_extras(self, folder: Path) -> None:
         self.model.save(folder / "model")
@@ -88,27 +83,28 @@ class Evaluation(Report):
 
 # %% ../../nbs/api/evaluation.ipynb #ff3cd6ca
 def _with_results(
-    model: Classifier, cohort: Cohort, y_proba: np.ndarray, groups: Subgroups, pointing: pd.DataFrame
+    model: Classifier, cohort: Cohort, predictions: Predictions, seen: int, groups: Subgroups, pointing: pd.DataFrame
 ) -> Classifier:
     """`model`, which now remembers this test in the place of any earlier one on the same cohort."""
-    seen = seen_patients(model.origin.patients, cohort) & (cohort.table.split == "test")
-    new = record_results(cohort, y_proba, cohort.table.patient[seen].nunique(), groups.table)
+    checked = bool(model.origin.patients and model.origin.patients.checkable)
+    new = record_results(cohort, predictions, seen, groups.table).model_copy(update={"overlap_checked": checked})
     results = {result.data_hash: result for result in [*model.origin.results, new]}
-    scored = [*model.origin.pointing, *([] if seen.any() else to_jsonable(pointing.to_dict("records")))]
+    scored = [*model.origin.pointing, *([] if seen else to_jsonable(pointing.to_dict("records")))]
     latest = {"results": list(results.values()), "pointing": list({row["finding"]: row for row in scored}.values())}
     return Classifier(model.network, model.origin.model_copy(update=latest))
 
 
 @plan(EVALUATION_STEPS)
 def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
-    """Measure a classifier, and its explanations, on the test split of a cohort.
+    """Measure a classifier, and its explanations, on the patients of a cohort that it did not learn from.
 
     Parameters
     ----------
     model : Classifier
         It must not have been trained on the test patients. The report warns if it was.
     cohort : Cohort
-        It must have the model's classes.
+        It must have the model's classes. If its table gave a `split`, the test rows are scored. If not, every
+        patient that the model did not learn from is: all of another hospital's table.
 
     Returns
     -------
@@ -119,13 +115,19 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     begin("Predicting every image")
     started, (model, notes) = time.perf_counter(), reading_images(model, cohort.scaling, cohort.table.image.tolist())
     network, cohort = model.network, replace(cohort, notes=(*cohort.notes, *notes))
-    cohort, predictions, assessment = measure_network(network, model.origin, cohort)
-    y_proba = predictions[[f"p_{name}" for name in model.classes]].to_numpy(float).T
-    test = (cohort.table.split == "test").to_numpy()
-    groups = analyse_subgroups(cohort, test, y_proba, y_proba.argmax(0), "The model on the test patients")
+    cohort, seen, cautions = choose_test(model.origin, cohort)
+    cohort, output, table, assessment = measure_network(network, model.origin, cohort)
+    predictions, test, risks = output.predictions, (cohort.table.split == "test").to_numpy(), None
+    if model.origin.risks:
+        labels = pd.Index(cohort.classes).get_indexer(table.label[test])
+        risks = check_risks(model.origin.risks, predictions[test], output.y_proba[test], labels, table[test])
+    groups = analyse_subgroups(
+        cohort, test, predictions.y_proba.T, predictions.y_pred, "The model on the test patients"
+    )
     spec = network.backbone.spec
     settings = {"dataset": cohort.name, "backbone": spec.name, "image_size": spec.image_size} | model.origin.plan
     record = provenance(settings, cohort.fingerprint(), network.device, started)
     record_call(record, "ms.evaluate_classifier", {}, ["model", "cohort"])
-    model, images = _with_results(model, cohort, y_proba.T, groups, assessment.pointing), record_images(cohort)
-    return Evaluation(model, cohort, assessment, predictions, record, groups if cohort.attributes else None, images)
+    model, images = _with_results(model, cohort, predictions, seen, groups, assessment.pointing), record_images(cohort)
+    assessment = replace(assessment, cautions=tuple(cautions))
+    return Evaluation(model, cohort, assessment, table, record, groups if cohort.attributes else None, images, risks)

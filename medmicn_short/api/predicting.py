@@ -6,45 +6,50 @@
 __all__ = ['write_predictions']
 
 # %% ../../nbs/api/predicting.ipynb #77179a98
+import re
 from pathlib import Path
 
 import pandas as pd
 
 from .classifier import Classifier
 from ..core.errors import counted, format_list
-from ..core.files import write_csv, write_text
+from ..core.files import file_digest, write_csv, write_text
 from ..core.progress import track
+from ..core.results import set_aside
 from ..data.cohort import class_titles
+from ..report.card import headline
 from ..report.cautions import threshold_sentences
 from ..report.page import RESEARCH_USE, Section, page_html
 
 # %% ../../nbs/api/predicting.ipynb #4f295839
-def _remarks(model: Classifier, table: pd.DataFrame) -> list[str]:
-    titles = dict(zip(model.classes, class_titles(model.origin.task, model.classes), strict=True))
+def _remarks(model: Classifier, table: pd.DataFrame, titles: dict[str, str]) -> list[str]:
     counts = ", ".join(f"{count:,} {titles[name]}" for name, count in table.predicted.value_counts().items())
     said = ["This model learnt from synthetic images, and says nothing about patients."] * model.origin.synthetic
     said += [
         counted(len(table), "image[s] [was|were] scored: ") + f"{counts}.",
-        *threshold_sentences(model.origin.risks),
+        *threshold_sentences(model.origin.risks, list(titles.values())),
     ]
+    if not model.origin.risks:
+        said.append("This model has no calibration, so its probabilities are not risks. Train it again for that.")
     if "unfamiliar" not in table:
-        return [
-            *said,
-            "This model has no calibration, and cannot flag an image of the wrong kind. Train it again for those.",
-        ]
-    if table.unfamiliar.any():
+        said.append("This model cannot flag an image of the wrong kind.")
+    elif table.unfamiliar.any():
         some = counted(table.unfamiliar.sum(), "image[s] [is|are] unlike the training images")
         said.append(f"Caution: {some}, so the answer may mean nothing: {format_list(table.image[table.unfamiliar])}.")
-    return [*said, "For the chance of a class, read the columns risk_<class>, which are calibrated."]
+    return said
 
-
+# %% ../../nbs/api/predicting.ipynb #a322e6c8
 def write_predictions(model: Classifier, images: pd.DataFrame, out: Path, cards: Path | None = None) -> list[str]:
     """Score `images` (name, path) into the table `out`, and draw a page for each in `cards`. Gives remarks."""
     table = model.predict_table(images.path).assign(image=images.name)
+    titles = dict(zip(model.classes, class_titles(model.origin.task, model.classes), strict=True))
+    earlier = [path for path in cards.glob("*") if re.fullmatch(r"card_\d+(_\w{8})?\.html", path.name)] if cards else []
+    aside = set_aside(out, *earlier)
     if cards:
-        table["card"] = [f"card_{number}.html" for number in range(1, len(table) + 1)]
+        table["card"] = [f"card_{n}_{file_digest(path)[:4].hex()}.html" for n, path in enumerate(images.path, 1)]
+        for row in track(list(table.itertuples()), "Drawing cards"):
+            card = model.explain(images.path[row.Index])
+            page = Section(headline(card, titles), [f"The image is {row.image}", card.plot, RESEARCH_USE])
+            write_text(cards / row.card, page_html(row.image, [page]))
     write_csv(out, table)
-    for row in track(list(table.itertuples()) if cards else [], "Drawing cards"):
-        page = Section(row.image, [model.explain(images.path[row.Index]).plot, RESEARCH_USE])
-        write_text(Path(str(cards), row.card), page_html(row.image, [page]))
-    return _remarks(model, table)
+    return [*_remarks(model, table, titles), *([f"What was there before is now in {aside}"] if aside else [])]

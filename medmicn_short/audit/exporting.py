@@ -24,6 +24,7 @@ from ..models.network import Network, Projection
 from ..training.batched import BYPASS, Concepts
 from ..training.export import export_concept_network, export_network, fit_rule_layer
 from ..training.records import ResultRecord, record_results, record_training
+from ..training.risks import RiskRecord, calibrate, class_shares, record_risks
 from ..training.saving import ModelMetadata, record_patients
 from ..training.trainer import learn_typical, make_training_labels
 
@@ -56,11 +57,11 @@ class Exported(NamedTuple):
     origin: ModelMetadata
 
 
-def _test_network(frozen: "FeatureSet", network: Network) -> ResultRecord:
+def _test_network(frozen: "FeatureSet", network: Network, risks: RiskRecord) -> ResultRecord:
     """The results of `network` itself. Those of a cross-fitted audit are of three models."""
     y_proba = np.zeros((len(frozen.cohort), len(frozen.cohort.classes)))
-    y_proba[frozen.rows("test")] = network.head.infer(frozen.vectors(network, "test")[0]).logits.softmax(1).cpu()
-    return record_results(frozen.cohort, y_proba)
+    y_proba[frozen.rows("test")] = network.head.infer(frozen.vectors(network, "test")[0]).y_proba
+    return record_results(frozen.cohort, calibrate(risks, y_proba))
 
 # %% ../../nbs/audit/exporting.ipynb #94579bad
 @dataclass(frozen=True, eq=False)
@@ -108,6 +109,9 @@ class FeatureSet:
             else:
                 network = export_network(self.backbone, projection, stack, column, threshold, cohort.classes)
         learn_typical(network, cohort)
+        (f, labels), patient = self.vectors(network, "val"), cohort.table.patient.to_numpy()[self.rows("val")]
+        y_proba = network.head.infer(f).y_proba
+        risks = record_risks(y_proba, labels.cpu().numpy(), patient, class_shares(cohort), "validation")
         origin = ModelMetadata(
             dataset=cohort.name,
             task=cohort.task,
@@ -118,6 +122,7 @@ class FeatureSet:
             history=[],
             patients=record_patients(cohort),
             training=record_training(cohort, self.backbone.spec, self.resample),
-            results=[_test_network(self, network)],
+            risks=risks,
+            results=[_test_network(self, network, risks)],
         )
         return Exported(network, origin)

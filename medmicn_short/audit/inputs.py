@@ -16,6 +16,7 @@ from .verdict import AuditMetadata, SweepAnalysis
 from ..core.errors import InputError, counted
 from ..data.attribute import make_attribute
 from ..data.cohort import Cohort, class_titles
+from ..metrics.calibration import fit_calibration
 from ..metrics.cross_fitting import cross_fitted
 from ..metrics.targets import Targets
 
@@ -73,8 +74,10 @@ def prediction_table(cohort: Cohort, y_proba: np.ndarray, y_pred: np.ndarray) ->
 
 
 def baseline_outputs(evidence: SweepAnalysis) -> tuple[np.ndarray, np.ndarray]:
-    """The baseline's probabilities (n_images, n_classes) and predicted class numbers (n_images,)."""
+    """The baseline's probabilities (n_images, n_classes), calibrated if there are two, and its class numbers."""
     scores = evidence.baseline.scores
     if scores.ndim > 1:
         return softmax(scores, 0).T, scores.argmax(0)
-    return expit([-scores, scores]).T, 1 * evidence.baseline.y_pred
+    y_proba, val, labels = expit([-scores, scores]).T, evidence.targets.split == "val", 1 * evidence.targets.label
+    shares = np.bincount(1 * evidence.targets.training.label, minlength=2) + 0.5
+    return fit_calibration(y_proba[val], labels[val], shares / shares.sum())(y_proba), 1 * evidence.baseline.y_pred

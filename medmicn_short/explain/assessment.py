@@ -7,6 +7,7 @@ __all__ = ['FOLLOWED', 'BYPASSED', 'Assessment', 'assess']
 
 # %% ../../nbs/explain/assessment.ipynb #e60667a6
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from .rules import rule_measures
 from ..metrics.concept_accuracy import attribute_macro_f1, concept_table
 from ..metrics.intervals import performance
 from ..models.network import Network
+from ..training.risks import RiskRecord, answer
 from ..training.trainer import make_training_labels
 
 # %% ../../nbs/explain/assessment.ipynb #70391c05
@@ -35,6 +37,7 @@ class Assessment:
     concepts: pd.DataFrame
     interventions: pd.DataFrame
     pointing: pd.DataFrame
+    cautions: tuple[str, ...] = ()  # about who was tested
 
     @property
     def driven(self) -> bool | None:
@@ -44,10 +47,11 @@ class Assessment:
         return None if np.isnan(self.alignment["follows_swap"]) else self.alignment["follows_swap"] >= FOLLOWED
 
 # %% ../../nbs/explain/assessment.ipynb #777de676
-def assess(network: Network, cohort: Cohort, f: Tensor) -> Assessment:
-    """Measure `network`, given the vectors `f` of the cohort's test images."""
-    table, head, names = cohort.table[cohort.table.split == "test"], network.head, list(network.design.concepts)
-    (labels, concepts), output = make_training_labels(table, network), head.infer(f)
+def assess(network: Network, cohort: Cohort, f: Tensor, risks: RiskRecord | None = None) -> Assessment:
+    """Measure `network` under the calibration and threshold of `risks`, given its test images' vectors `f`."""
+    table, names = cohort.table[cohort.table.split == "test"], list(network.design.concepts)
+    head = partial(answer, network.head, risks)
+    (labels, concepts), output = make_training_labels(table, network), head(f)
     scores, truth = (pd.DataFrame(values.cpu().numpy(), columns=names) for values in (output.concepts, concepts))
     per_concept = concept_table(scores, truth)
     sample = network.backbone.read(table.image.sample(16, replace=len(table) < 16, random_state=0).tolist())
@@ -60,6 +64,6 @@ def assess(network: Network, cohort: Cohort, f: Tensor) -> Assessment:
         "bypass_share": bypass_share(output),
         "randomised_saliency": randomised_similarity(network, sample),
     }
-    test = performance(output.logits.softmax(1).cpu().numpy(), labels.cpu().numpy(), table.patient.to_numpy())
+    test = performance(output.predictions, labels.cpu().numpy(), table.patient.to_numpy())
     curve = intervention_curve(head, f, labels, concepts)
     return Assessment(test, alignment, per_concept, curve, pointing_table(network, cohort))

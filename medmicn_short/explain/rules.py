@@ -39,12 +39,12 @@ def rule_firings(network: Network, output: Output) -> list[tuple[int, Tensor, Te
     if isinstance(head, Rulebook):
         holds, signs = head.holds(output.concepts), head.signs()
         found = [(k, signs[k, slot], holds[:, k, slot]) for k, slot in signs.any(2).nonzero().tolist()]
-    elif output.rule is not None:
+    elif (chosen := output.rule) is not None:
         for k in range(len(network.design.classes)):
-            if (predicted := output.logits.argmax(1) == k).any():
-                written, counts = output.rule[predicted].unique(dim=0, return_counts=True)
+            if (predicted := output.predicted == k).any():
+                written, counts = chosen[predicted].unique(dim=0, return_counts=True)
                 usual = written[counts.argsort(descending=True, stable=True)[:_MOST_LISTED]]
-                found += [(k, rule, predicted & (output.rule == rule).all(1)) for rule in usual]
+                found += [(k, rule, predicted & (chosen == rule).all(1)) for rule in usual]
     return found
 
 # %% ../../nbs/explain/rules.ipynb #b63c237d
@@ -79,7 +79,7 @@ def rule_measures(output: Output) -> dict[str, float]:
     """Coverage, mean length and agreement; NaN for a head with no rules."""
     if output.truth is None or output.fired is None or output.rule is None:
         return dict.fromkeys(["rule_coverage", "rule_length", "rule_agreement"], np.nan)
-    of_prediction = output.truth.gather(1, output.logits.argmax(1, keepdim=True))[:, 0]
+    of_prediction = output.truth.gather(1, output.predicted[:, None])[:, 0]
     return {
         "rule_coverage": output.fired.any(1).float().mean().item(),
         "rule_length": output.rule.abs().sum(1).float().mean().item(),

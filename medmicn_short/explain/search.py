@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ANY', 'ORDERS', 'group_filter', 'format_value', 'mistaken', 'concept_filter', 'rule_filter', 'PredictedImages',
-           'predict_files', 'predict_cohort', 'Decision', 'decide']
+           'predict_files', 'predict_cohort', 'decide_row']
 
 # %% ../../nbs/explain/search.ipynb #a56acd35
 from collections.abc import Mapping, Sequence
@@ -18,12 +18,14 @@ from torch import Tensor
 from ..core.errors import format_list
 from ..data.attribute import banded, make_attribute, usual_kind
 from ..data.cohort import Cohort, class_titles
+from .card import Decision, decide
 from .rules import rule_firings, rule_text
 from ..metrics.subgroups import BANDS
 from ..models.baselines import Output
 from ..models.network import Network
 from ..training.feeding import image_vectors
-from ..training.saving import ModelMetadata, seen_patients
+from ..training.risks import RiskRecord, answer
+from ..training.saving import ModelMetadata, overlap_notes, seen_patients
 
 # %% ../../nbs/explain/search.ipynb #9ae4857c
 def group_filter(values: pd.Series) -> pd.DataFrame:
@@ -64,7 +66,7 @@ def rule_filter(network: Network, output: Output, titles: Sequence[str]) -> pd.D
         for k, signs, fires in rule_firings(network, output)
         if signs.any()
     }
-    choices["no rule of the predicted class holds"] = ~output.fired.gather(1, output.logits.argmax(1)[:, None])[:, 0]
+    choices["no rule of the predicted class holds"] = ~output.fired.gather(1, output.predicted[:, None])[:, 0]
     return pd.DataFrame({words: fires.cpu().numpy() for words, fires in choices.items()})
 
 # %% ../../nbs/explain/search.ipynb #884c62a3
@@ -77,6 +79,7 @@ class PredictedImages:
     """What a model says about n images, and what is known about them. Classes go by their titles."""
 
     network: Network
+    risks: RiskRecord | None
     titles: list[str]
     vectors: Tensor  # (n, features): what the head reads
     table: pd.DataFrame  # image, path, predicted, confidence; and where known patient, label, error
@@ -118,17 +121,16 @@ def predict_files(
 ) -> PredictedImages:
     """Run the model once on each file. `names` says what to call them."""
     vectors, titles = image_vectors(network, paths, cached=True), class_titles(origin.task, network.design.classes)
-    output = network.head.infer(vectors)
-    y_proba = output.y_proba
-    predicted = pd.Categorical.from_codes(y_proba.argmax(1), titles)
-    table = pd.DataFrame({"image": names, "path": paths, "predicted": predicted, "confidence": y_proba.max(1)})
+    output = answer(network.head, origin.risks, vectors)
+    predicted, confidence = pd.Categorical.from_codes(output.predictions.y_pred, titles), output.predictions.confidence
+    table = pd.DataFrame({"image": names, "path": paths, "predicted": predicted, "confidence": confidence})
     scores = pd.DataFrame(output.concepts.cpu().numpy(), columns=list(network.design.concepts))
     filters = {
         "Predicted": pd.get_dummies(table.predicted),
         "Concept": concept_filter(scores, scores * np.nan),
         "Rule": rule_filter(network, output, titles),
     }
-    return PredictedImages(network, titles, vectors, table, scores, scores * np.nan, table[[]], filters)
+    return PredictedImages(network, origin.risks, titles, vectors, table, scores, scores * np.nan, table[[]], filters)
 
 # %% ../../nbs/explain/search.ipynb #cd55a8a8
 def _cautions(network: Network, origin: ModelMetadata, cohort: Cohort) -> list[str]:
@@ -141,7 +143,7 @@ def _cautions(network: Network, origin: ModelMetadata, cohort: Cohort) -> list[s
         notes.append(f"The model predicts '{origin.task}'. The labels are of '{cohort.task}', taken to mean the same.")
     if seen := cohort.table.patient[seen_patients(origin.patients, cohort)].nunique():
         notes.append(f"The model was trained or validated on {seen:,} of these patients, so the counts flatter it.")
-    return notes
+    return notes + overlap_notes(origin.patients)
 
 
 def predict_cohort(
@@ -166,28 +168,7 @@ def predict_cohort(
     return replace(found, table=table, filters=filters, notes=(*_cautions(network, origin, cohort), *notes), **known)
 
 # %% ../../nbs/explain/search.ipynb #9722e322
-@dataclass(frozen=True, eq=False)
-class Decision:
-    """A prediction for one image, and its rule."""
-
-    probabilities: pd.Series  # by the classes' titles
-    rule: str
-    rule_holds: bool
-    named: list[str]  # the rule's concepts
-
-    @property
-    def predicted(self) -> str:
-        return str(self.probabilities.idxmax())
-
-
-def decide(images: PredictedImages, row: int, imposed: Mapping[str, float]) -> Decision:
+def decide_row(images: PredictedImages, row: int, imposed: Mapping[str, float]) -> Decision:
     """What the model says about the image at position `row`, with the `imposed` concept scores."""
-    concepts, vector = images.network.design.concepts, images.vectors[[row]]
-    output = images.network.head.infer(vector, torch.tensor([[imposed.get(c, np.nan) for c in concepts]]).to(vector))
-    signs = [] if output.rule is None else output.rule[0].tolist()
-    return Decision(
-        pd.Series(output.y_proba[0], images.titles),
-        rule_text(signs, concepts),
-        output.fired is not None and bool(output.fired[0, output.logits.argmax()]),
-        [concepts[index] for index in np.flatnonzero(signs)],
-    )
+    scores, vector = [imposed.get(name, np.nan) for name in images.scores], images.vectors[[row]]
+    return decide(images.network, images.risks, vector, torch.tensor([scores]).to(vector))

@@ -14,6 +14,7 @@ from scipy.stats import t
 from sklearn.metrics import confusion_matrix, f1_score
 
 from .classification import auc, placements
+from .predictions import Predictions
 
 # %% ../../nbs/metrics/intervals.ipynb #0ae20eb4
 class Estimate(NamedTuple):
@@ -78,9 +79,10 @@ def mean_interval(values: np.ndarray, patient: np.ndarray, unseen: float = 0.0) 
     return Estimate(*(values.mean() + np.array([0, -reach, reach])).tolist())
 
 # %% ../../nbs/metrics/intervals.ipynb #56cfa89e
-def performance(probabilities: np.ndarray, labels: np.ndarray, patient: np.ndarray) -> dict[str, Any]:
-    """Measures of class `probabilities` (n, classes) against class numbers."""
-    predicted, present = probabilities.argmax(1), np.unique(labels)
+def performance(predictions: Predictions | np.ndarray, labels: np.ndarray, patient: np.ndarray) -> dict[str, Any]:
+    """Measures of `predictions` against class numbers. Of bare probabilities (n, classes), the likeliest counts."""
+    predictions = predictions if isinstance(predictions, Predictions) else Predictions(predictions)
+    probabilities, predicted, present = predictions.y_proba, predictions.y_pred, np.unique(labels)
     right = (predicted == labels).astype(float)
     aucs = [auc(probabilities[:, index], labels == index) for index in present if len(present) > 1]
     return {

@@ -15,6 +15,7 @@ from scipy.stats import t
 from .classification import placements
 from .intervals import Estimate, auc_interval, clustered_variance, performance
 from .paired import rate_difference
+from .predictions import Predictions
 
 # %% ../../nbs/metrics/model_table.ipynb #41dd3321
 def _mean_auc(values: np.ndarray, labels: np.ndarray, patient: np.ndarray) -> Estimate:
@@ -28,9 +29,10 @@ def _mean_auc(values: np.ndarray, labels: np.ndarray, patient: np.ndarray) -> Es
     return Estimate(*(mean + np.array([0, -reach, reach])).clip(-1, 1).tolist())
 
 
-def tabulate_models(y_probas: Mapping[str, np.ndarray], labels: np.ndarray, patient: np.ndarray) -> dict[str, Any]:
-    """Measures by model, from probabilities (n, classes). A difference is the first model's figure less this one's."""
+def tabulate_models(models: Mapping[str, Predictions], labels: np.ndarray, patient: np.ndarray) -> dict[str, Any]:
+    """Measures by model. A difference is the first model's figure less this one's."""
     table, patient = dict[str, Any](), np.unique(patient, return_inverse=True)[1]
+    y_probas = {name: predictions.y_proba for name, predictions in models.items()}
     placed = {
         name: np.array([placements(column, labels == index) for index, column in enumerate(y_proba.T)])
         for name, y_proba in y_probas.items()
@@ -39,9 +41,9 @@ def tabulate_models(y_probas: Mapping[str, np.ndarray], labels: np.ndarray, pati
     for name, y_proba in y_probas.items():
         two = y_proba.shape[1] == 2
         area = auc_interval(y_proba[:, 1], labels == 1, patient) if two else _mean_auc(placed[name], labels, patient)
-        table[name] = performance(y_proba, labels, patient) | {"auc": area.value, "auc_interval": area[1:]}
+        table[name] = performance(models[name], labels, patient) | {"auc": area.value, "auc_interval": area[1:]}
         if name != first:
-            right = np.array([y_probas[one].argmax(1) == labels for one in (name, first)])
+            right = np.array([models[one].y_pred == labels for one in (name, first)])
             gains = {"auc": _mean_auc(placed[first] - placed[name], labels, patient)}
             for measure, gain in (gains | {"accuracy": rate_difference(right, patient)}).items():
                 table[name] |= {f"{measure}_difference": gain.value, f"{measure}_difference_interval": gain[1:]}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..metrics.predictions import Predictions
 from .concept_layout import PLAIN_LAYOUT, ConceptLayout
 
 # %% ../../nbs/models/baselines.ipynb #d3e661b3
@@ -24,8 +25,24 @@ class Output:
     concepts: Tensor  # (n, concepts): the scores that the decision used, imposed ones included
     truth: Tensor | None = None  # (n, classes): how far each class's rules hold
     fired: Tensor | None = None  # (n, classes): whether one of them holds outright
-    rule: Tensor | None = None  # (n, concepts): the predicted class's rule; 1 requires a concept, −1 forbids it
+    rules: Tensor | None = None  # (n, classes, concepts): each class's rule; 1 requires a concept, −1 forbids it
     bypass: Tensor | None = None  # (n, classes): the part of the logits that no concept carries
+    answers: Predictions | None = None  # once a trained model's calibration and threshold have been applied
+
+    @property
+    def predictions(self) -> Predictions:
+        """The `answers`. A head that is still in training has none, and takes the likeliest class."""
+        return self.answers or Predictions(self.y_proba)
+
+    @property
+    def predicted(self) -> Tensor:
+        """The class numbers (n,) of `predictions`."""
+        return torch.from_numpy(self.predictions.y_pred).to(self.logits.device)
+
+    @property
+    def rule(self) -> Tensor | None:
+        """(n, concepts): the predicted class's rule."""
+        return None if self.rules is None else self.rules[torch.arange(len(self.rules)), self.predicted].long()
 
     @property
     def y_proba(self) -> np.ndarray:

@@ -41,11 +41,11 @@ class DCR(Head):
         concept_logits, concepts, embeddings = self.embedding(f, imposed, self.layout)
         usable = self.layout.usable(concepts.shape[1])
         truth, rules = self.reasoner(concepts[:, usable], embeddings[:, usable])
-        kept, rule = torch.zeros_like(embeddings), rules.new_zeros(concepts.shape)
+        kept, signs = torch.zeros_like(embeddings), f.new_zeros(*truth.shape, concepts.shape[1], dtype=torch.int8)
         kept[:, usable] = embeddings[:, usable]
         logits, bypass = self.decide(self.layout.split(f)[0], kept, truth)
-        rule[:, usable] = rules[torch.arange(len(f)), :, logits.argmax(1)]
-        return Output(logits, concept_logits, concepts, truth, truth > 0.5, rule, bypass)
+        signs[:, :, usable] = rules.mT.to(signs)
+        return Output(logits, concept_logits, concepts, truth, truth > 0.5, signs, bypass)
 
 # %% ../../nbs/models/micn.ipynb #9020a974
 class Fused(DCR):

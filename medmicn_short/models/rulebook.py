@@ -233,7 +233,7 @@ class Rulebook(Head):
         tied = votes.isclose(votes.amax(1, keepdim=True), rtol=1e-12, atol=0)
         winner = torch.where(tied, self.precedence.to(exact.device), -1).argmax(1)
         logits = (votes + FLOOR).log().float() + 1e-4 * nn.functional.one_hot(winner, len(self.rules))
-        offered = strengths.masked_fill(rules[..., 0] == NEVER, -1)[torch.arange(len(f)), winner]
-        rule = self.signs()[winner, offered.argmax(1)]
+        strongest = strengths.masked_fill(rules[..., 0] == NEVER, -1).argmax(2).to(f.device)
+        signs = self.signs().to(torch.int8)[torch.arange(len(rules), device=f.device), strongest]
         truth = truth if exact is concepts else truth.float().to(f.device)
-        return Output(logits.to(f.device), concept_logits, concepts, truth, self.holds(concepts).any(2), rule)
+        return Output(logits.to(f.device), concept_logits, concepts, truth, self.holds(concepts).any(2), signs)

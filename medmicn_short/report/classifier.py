@@ -89,6 +89,7 @@ def classifier_answer_section(
     harm: Sequence[Block] = (),
     next_step: Sequence[Block] = (),
     from_audit: bool = False,
+    threshold: Sequence[str] = (),
 ) -> Section:
     """The report's first screen, with any answers on who is harmed and what to do next."""
     test, corrected = assessment.test, assessment.interventions.random.iloc[-1]
@@ -104,7 +105,7 @@ def classifier_answer_section(
         )
     trust += [AUTOMATIC] * (cohort.automatic_concepts and bool(design.concepts))
     questions = {
-        FOUND: [found],
+        FOUND: [found, *threshold],
         SURE: [_sureness(test)],
         "Can its reasons be believed?": trust,
         HARMED: harm,
@@ -195,6 +196,10 @@ _MEASURES = {
     "bypass_share": ("Share of the score that bypasses the concepts", "0"),
     "randomised_saliency": ("Correlation of saliency with that of shuffled weights", "near 0"),
 }
+_AGREEMENT = {
+    "concept_f1": ("Agreement with automatic labels (F1), mean over concepts", "says nothing of the truth"),
+    "concept_auc": ("Agreement with automatic labels (AUC), mean over concepts", "says nothing of the truth"),
+}
 
 
 def pointing_blocks(pointing: pd.DataFrame) -> list[Block]:
@@ -216,9 +221,10 @@ def pointing_blocks(pointing: pd.DataFrame) -> list[Block]:
     return [how, pd.DataFrame(shown, columns=["Finding", "Images", "Pointing", "Fixed point", "Random point", "Gain"])]
 
 
-def alignment_blocks(assessment: Assessment) -> list[Block]:
-    """The measures that this model has, and its pointing where there are masks."""
-    rows = [(words, assessment.alignment[key], good) for key, (words, good) in _MEASURES.items()]
+def alignment_blocks(assessment: Assessment, automatic: bool = False) -> list[Block]:
+    """The measures that this model has, and its pointing where there are masks. Labels may be `automatic`."""
+    measures = _MEASURES | (_AGREEMENT if automatic else {})
+    rows = [(words, assessment.alignment[key], good) for key, (words, good) in measures.items()]
     blocks: list[Block] = [pd.DataFrame(rows, columns=["Measure", "Value", "Good"]).dropna()]
     if assessment.alignment["randomised_saliency"] > 0.5:
         blocks.append("The saliency hardly changes when the weights are shuffled. Do not rely on it.")
@@ -258,8 +264,8 @@ def rules_section(
     titles = dict(zip(design.classes, class_titles(cohort.task, design.classes), strict=True))
     how = (
         "These rules are the whole classifier. A rule's strength is the product of its concepts' scores, with 1 "
-        "− score after NOT. The class whose rules have the largest sum wins. A tie goes to the first of: "
-        f"{', '.join(titles[name] for name in precedence)}."
+        "− score after NOT. Each class's strengths are added up, and nothing but those sums sets its calibrated "
+        f"probability. Equal sums go by this order: {', '.join(titles[name] for name in precedence)}."
         if precedence
         else "This model writes a new rule for each image. These are the ones that it wrote most often."
     )
@@ -276,9 +282,10 @@ def closing_sections(cohort: Cohort, calibrated: bool = False) -> list[Section]:
     table = table.rename(columns={"train": "Training", "val": "Validation", "test": "Test"})
     notes = [*[f"The positive class is {titles[-1]}."] * (len(titles) == 2), *check_notes(cohort)]
     limits = [
-        "Every class weighed the same in training, so probabilities assume that the classes are equally common. "
-        + ("For calibrated risks, use the columns `risk_<class>`." if calibrated else "They are not calibrated risks."),
-        "The test patients come from the same source as the training patients. Elsewhere the model may do worse.",
+        "The probabilities are calibrated for patients among whom each class is as common as in the training cohort."
+        if calibrated
+        else "The probabilities assume that the classes are equally common. They are not calibrated risks.",
+        "The figures hold for patients like those tested. Elsewhere the model may do worse.",
         "An explanation does not show that the model is fair. The shortcut audit tests that.",
         "Its cards show patients' images. To pass the report on, save it as shareable, which leaves them out.",
         RESEARCH_USE,

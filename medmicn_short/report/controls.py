@@ -17,7 +17,7 @@ from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 
 from ..core.errors import InputError
-from ..explain.search import ORDERS, PredictedImages, decide
+from ..explain.search import ORDERS, PredictedImages, decide_row
 from medmicn_short.report.image_panels import (
     GRID_STYLE,
     count_words,
@@ -193,7 +193,8 @@ class ConceptBoxes:
 
     def load(self, row: int) -> None:
         """Set the boxes to the model's view of the image at this position."""
-        self.row, self._busy, named = row, True, decide(self.images, row, {}).named
+        self.row, self._busy = row, True
+        named = self.images.scores.columns[np.flatnonzero(decide_row(self.images, row, {}).signs)]
         for name, box in self.boxes.items():
             score, label = self.images.scores[name].iloc[row], self.images.concept_labels[name].iloc[row]
             box.value, self.scores[name].value = bool(score > 0.5), score_html(score, label)

@@ -102,6 +102,7 @@ def folds_answer_section(
     design: ModelConfig,
     harm: Sequence[Block] = (),
     next_step: Sequence[Block] = (),
+    threshold: Sequence[str] = (),
 ) -> Section:
     """The first screen, from the `summary`, the final model's `rules` and the out-of-fold `pointing`."""
     own, cohort, aucs = summary["models"][design.head], summary["cohort"], summary["auc_by_seed"]
@@ -116,7 +117,13 @@ def folds_answer_section(
     else:
         sure += "That leaves out chance in training. Set `repeats` to 3 to see it."
     trust = _trust(rules, pointing, design) + [AUTOMATIC] * summary["model"]["automatic_concepts"]
-    questions = {FOUND: [found], SURE: [sure], "Can its reasons be believed?": trust, HARMED: harm, NEXT: next_step}
+    questions = {
+        FOUND: [found, *threshold],
+        SURE: [sure],
+        "Can its reasons be believed?": trust,
+        HARMED: harm,
+        NEXT: next_step,
+    }
     answers = Answers({question: blocks for question, blocks in questions.items() if blocks})
     headline = f"{HEAD_NAMES[design.head]} has a cross-validated AUC of {own['auc']:.3f}"
     return Section(headline, [answers], banner=SYNTHETIC * cohort["synthetic"])
@@ -125,11 +132,11 @@ def folds_answer_section(
 def other_rules_section(pooled: pd.DataFrame, final: pd.DataFrame, cohort: Cohort) -> list[Section]:
     """The rules that some fold had, and the `final` model has not."""
     kept = set(zip(final["class"], final.rule, strict=True))
-    others = pooled[[rule not in kept for rule in zip(pooled["class"], pooled.rule, strict=True)]]
-    blocks = ["Other patients gave these rules. The final model does not have them."]
-    return [
-        Section("Rules of some folds only", [*blocks, *rules_blocks(others, cohort, "out-of-fold")], folded=True)
-    ] * bool(len(others))
+    others = pooled.loc[[rule not in kept for rule in zip(pooled["class"], pooled.rule, strict=True)]]
+    if others.empty:
+        return []
+    how = "Other patients gave these rules. The final model does not have them."
+    return [Section("Rules of some folds only", [how, *rules_blocks(others, cohort, "out-of-fold")], folded=True)]
 
 
 def folds_sentences(cohort: Cohort, summary: Mapping[str, Any]) -> list[str]:
@@ -142,7 +149,9 @@ def folds_sentences(cohort: Cohort, summary: Mapping[str, Any]) -> list[str]:
         f"This was repeated with {repeats} seeds; the figures are the first's, and rules recur over all."
         * (repeats > 1),
         f"The baselines were class-weighted logistic regressions on {join_words(baselines)}.",
-        "Measures were taken on the pooled out-of-fold predictions, with the likeliest class as the prediction. Their "
+        "Measures were taken on the pooled out-of-fold predictions, each calibrated on the other folds, "
+        + ("at the model's one threshold. " if len(cohort.classes) == 2 else "with the likeliest class as the answer. ")
+        + "Their "
         "95% intervals, and those of paired differences, came from a jackknife over patients.",
         "A final model was trained on all patients in the same way, and is described next.",
     ]

@@ -18,8 +18,9 @@ from PIL import Image
 
 from ..data.images import read_squares
 from ..explain.card import Card
-from ..explain.search import PredictedImages, decide, format_value
-from .card import DECIDING_HEADS, reason, show_image
+from ..explain.rules import rule_text
+from ..explain.search import PredictedImages, decide_row, format_value
+from .card import DECIDING_HEADS, reason, show_image, threshold_words
 from .page import RED, Plot
 
 # %% ../../nbs/report/image_panels.ipynb #33772717
@@ -93,18 +94,26 @@ def score_html(score: float, label: float) -> str:
 # %% ../../nbs/report/image_panels.ipynb #2e4f340e
 def outcome_html(images: PredictedImages, row: int, flips: Mapping[str, float]) -> str:
     """The prediction for the image at position `row`, before and after the `flips` are imposed."""
-    before, rules_decide = decide(images, row, {}), images.network.design.head in DECIDING_HEADS
-    stages = {"Before": before, "After": decide(images, row, flips)} if flips else {"Predicted": before}
-    lines = [f"{s}: <b>{escape(d.predicted)}</b> ({d.probabilities.max():.0%})" for s, d in stages.items()]
-    reasons = {s: d.predicted + reason(d.rule, d.rule_holds, rules_decide) for s, d in stages.items() if d.rule}
+    before, design, titles = decide_row(images, row, {}), images.network.design, images.titles
+    stages = {"Before": before, "After": decide_row(images, row, flips)} if flips else {"Predicted": before}
+    y_proba = {s: d.output.predictions.y_proba[0] for s, d in stages.items()}
+    lines = [f"{s}: <b>{escape(titles[d.index])}</b> ({y_proba[s][d.index]:.0%})" for s, d in stages.items()]
+    reasons = {
+        s: titles[d.index]
+        + reason(rule_text(d.signs, design.concepts), d.rule_holds, d.decisive, design.head in DECIDING_HEADS)
+        for s, d in stages.items()
+        if any(d.signs)
+    }
     rules = [escape(f"{stage}: {why}." if flips else f"{why[0].upper()}{why[1:]}.") for stage, why in reasons.items()]
     if len(reasons) == 2 and reasons["Before"] == reasons["After"]:
         rules = [escape(f"Before and after: {reasons['After']}.")]
     if flips:
-        now = stages["After"].probabilities[before.predicted]
-        moved = f"The probability of {before.predicted} went from {before.probabilities.max():.1%} to {now:.1%}."
+        then, now = (y_proba[stage][before.index] for stage in stages)
+        moved = f"The probability of {titles[before.index]} went from {then:.1%} to {now:.1%}."
         imposed = "; ".join(f"{name} to {'yes' if value else 'no'}" for name, value in flips.items())
         rules.insert(0, escape(f"Flipped: {imposed}. {moved}"))
+    if (threshold := before.output.predictions.threshold) is not None:
+        rules.append(escape(threshold_words(threshold, titles[1])))
     headlines = "".join(f'<div style="font-size:15px;line-height:21px">{line}</div>' for line in lines)
     return headlines + "".join(f'<div style="margin-top:4px">{rule}</div>' for rule in rules)
 

@@ -38,6 +38,7 @@ from medmicn_short.report.page import (
     shareable_section,
 )
 from ..training.records import ResultRecord
+from ..training.risks import stored_threshold
 from ..training.saving import ModelMetadata
 
 # %% ../../nbs/report/model_card.ipynb #5f240bdd
@@ -88,6 +89,12 @@ def _group_row(row: dict[str, Any]) -> dict[str, str]:
     }
 
 
+def _at_stored_threshold(result: ResultRecord, origin: ModelMetadata) -> bool:
+    if result.threshold is None:  # of two classes, an earlier release counted the likeliest as trained
+        return not (origin.risks and (point := origin.risks.operating_point) and point.target)
+    return result.threshold == stored_threshold(origin.risks, 2)
+
+
 def _result_blocks(result: ResultRecord, origin: ModelMetadata) -> list[Block]:
     test, own = result.data.splits["test"], origin.training and origin.training.data_hash == result.data_hash
     where = f"from {describe_source(result.data.sources, result.data.synthetic)}"
@@ -108,6 +115,10 @@ def _result_blocks(result: ResultRecord, origin: ModelMetadata) -> list[Block]:
         notes.append("How it does by group, such as by age or sex, is unknown.")
     else:
         notes.append("A patient whose images fall in two groups counts in both.")
+    if not result.overlap_checked:
+        notes.append("Overlap between these patients and its training patients could not be checked.")
+    if not _at_stored_threshold(result, origin):
+        notes.append("Caution: these figures were not taken at its present threshold. Test it again.")
     if result.groups_left_out:
         notes.append(f"Not shown: {count_words(result.groups_left_out, 'group')} of under {MIN_PATIENTS} patients.")
     table = pd.DataFrame(map(_group_row, result.groups))
@@ -124,16 +135,6 @@ def _results_section(origin: ModelMetadata) -> Section:
     return Section("How well does it do?", blocks)
 
 # %% ../../nbs/report/model_card.ipynb #06df7a0d
-_CALIBRATED = (
-    "It flags images that are far from its training images. One that is not flagged may still be unfit for it.",
-    "Its calibrated risks hold only where each class is as common as in its training cohort.",
-)
-_UNCALIBRATED = (
-    "It answers for any image, even one of the wrong kind, and gives no warning.",
-    "Its probabilities were not calibrated. Do not read them as a patient's risk.",
-)
-
-
 def _limits(design: ModelConfig, origin: ModelMetadata) -> list[str]:
     audited, remedied = origin.plan.get("attribute"), "mitigate" in origin.plan
     weak = sum(row["weak"] for row in origin.rule_evidence)
@@ -151,8 +152,12 @@ def _limits(design: ModelConfig, origin: ModelMetadata) -> list[str]:
     return [
         *(limit for limit, holds in depending.items() if holds),
         "It may do worse at another hospital, on another scanner, or in a group that is not listed here.",
-        *(_CALIBRATED if origin.risks else _UNCALIBRATED),
-        *threshold_sentences(origin.risks),
+        "It flags images that are far from its training images. One that is not flagged may still be unfit for it."
+        if origin.risks and origin.history
+        else "It answers for any image, even one of the wrong kind, and gives no warning.",
+        "Its calibrated probabilities hold only where each class is as common as in its training cohort."
+        if origin.risks
+        else "Its probabilities were not calibrated. Do not read them as a patient's risk.",
         *map_cautions(origin),
         *[f"Weak rules: {weak} of its {len(origin.rule_evidence)}. `rule_evidence` says why."] * bool(weak),
         *origin.notes,
@@ -179,6 +184,8 @@ class ModelCard:
         predicts = f"From one image, it gives a probability for each of these classes: {join_words(titles)}."
         concepts = [f"It also scores these concepts: {join_words(design.concepts)}."] * bool(design.concepts)
         opening = [f"For research use only. {RESEARCH_USE}", predicts, *concepts]
+        if sentences := threshold_sentences(origin.risks, titles):
+            opening.append(" ".join(sentences))
         made = model_sentences(design, self.spec, origin)
         made += [software_sentence(origin.training.versions, origin.plan.get("seed"))] if origin.training else []
         sections = [

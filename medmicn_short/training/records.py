@@ -21,6 +21,7 @@ from ..data.description import CohortRecord, record_cohort
 from ..metrics.cohort_subgroups import tabulate_subgroups
 from ..metrics.error_tests import MIN_PATIENTS
 from ..metrics.intervals import rate_interval
+from ..metrics.predictions import Predictions
 from ..metrics.subgroups import FairnessOptions
 from ..models.backbones import BackboneSpec
 
@@ -64,13 +65,15 @@ class ResultRecord(BaseModel):
     groups: list[dict[str, Any]]  # rows of the subgroup table, without intersections
     groups_left_out: int
     folds: int = 0  # if the figures are those of a cross-validation
+    overlap_checked: bool = True  # whether `seen_patients` could be counted
+    threshold: float | None = None  # at which the figures were taken
 
 
 def record_results(
-    cohort: Cohort, y_proba: np.ndarray, seen_patients: int = 0, groups: pd.DataFrame | None = None
+    cohort: Cohort, predictions: Predictions, seen_patients: int = 0, groups: pd.DataFrame | None = None
 ) -> ResultRecord:
-    """The record of `y_proba` (n_images, n_classes). `groups` is its subgroup table, if that is at hand."""
-    table, y_pred = cohort.table, y_proba.argmax(1)
+    """The record of the `predictions` for the cohort's images. `groups` is its subgroup table, if that is at hand."""
+    table, y_proba, y_pred = cohort.table, predictions.y_proba, predictions.y_pred
     test = (table.split == "test").to_numpy()
     if groups is None:
         groups = tabulate_subgroups(cohort, test, y_proba.T, y_pred, FairnessOptions())[0]
@@ -81,6 +84,7 @@ def record_results(
         data=record_cohort(cohort),
         data_hash=cohort.fingerprint(),
         seen_patients=seen_patients,
+        threshold=predictions.threshold,
         accuracy=to_jsonable(rate_interval(right[test], pd.factorize(table.patient[test])[0])),
         groups=to_jsonable(single[shown].to_dict("records")),
         groups_left_out=len(single[~shown].drop_duplicates(["attribute", "group"])),
