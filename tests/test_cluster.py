@@ -141,3 +141,16 @@ def test_a_worker_with_many_threads_takes_one_task_at_a_time(queue):
     queue.new_spec["options"]["nthreads"] = 3
     queue.scale(1)
     assert set(dict(on_cluster(work, None, range(3), queue.scheduler_address)).values()) == {(3, 1)}
+
+
+def test_a_sweep_says_that_it_can_resume_when_its_scheduler_dies(start, tmp_path):
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--port", 0]
+    scheduler = start("-m", "distributed.cli.dask_scheduler", *local, "--scheduler-file", file := tmp_path / "s.json")
+    address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
+    with dask.config.set({"distributed.comm.timeouts.connect": "2s"}), ThreadPoolExecutor() as pool:
+        with Client(address, set_as_default=False) as watcher:
+            sweep = pool.submit(dict, on_cluster(max, 0, [1], address))
+            wait_for(lambda: sweep.done() or watcher.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks)))
+        scheduler.kill()
+        with pytest.raises(ms.InputError, match="scheduler .* has stopped. The run can resume"):
+            sweep.result()

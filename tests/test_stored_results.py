@@ -55,17 +55,16 @@ class Later(Report):
 
 
 @pytest.mark.parametrize("shareable", [False, True])
-def test_a_folder_without_a_manifest_loses_our_files_and_no_others(tmp_path, shareable):
+def test_a_folder_without_a_manifest_is_set_aside_whole(tmp_path, shareable):
     out = shutil.copytree(AUDIT, tmp_path / "out")
     shutil.copytree(STORED / "model_1_fused_full", out / "model", ignore=shutil.ignore_patterns("expected_*"))
-    shutil.copy(out / "figures/roc.svg", out / "figures/card_1.svg")  # as a still earlier run left it
-    for name in ["rules.csv", "out.ipynb", "figures/where.svg", "figures/mine.svg", "tables/patients_1.csv"]:
+    before, mine = files_in(out), ["out.ipynb", "labels.csv", "figures/mine.png"]
+    for name in mine:
         (out / name).write_text("mine")
     Later().save(out, shareable)
 
     left = {name for name in files_in(out) if not name.startswith((".medmicn/", "set_aside/"))}
-    mine = {name for name, content in files_in(out).items() if content == b"mine"}
-    assert len(mine) == 5 and left == mine | {"model/expected.csv", "report.html", "summary.json"}
+    assert left == {*mine, "report.html", "summary.json"}
     (aside,) = tmp_path.glob(f"out{'.private' * shareable}/set_aside/*")
-    assert set(files_in(aside)) == {"figures/card_1.svg", "model/model.json", "model/model.safetensors"}
-    assert len(ms.load_model(aside / "model").rules)
+    assert files_in(aside) == before
+    assert len(ms.load_model(aside / "model").rules) and len(ms.compare_runs(aside, AUDIT).differences)

@@ -8,10 +8,12 @@ __all__ = ['Report', 'save_report', 'provenance', 'provenance_section']
 # %% ../../nbs/report/base.ipynb #4a4631f3
 import json
 import platform
+import re
 import shutil
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,8 +26,9 @@ from ..core.errors import Private
 from ..core.files import to_jsonable, write_csv, write_json
 from ..core.results import new_run_name, private_folder, staged_results
 from ..core.settings import describe_device
+from .anonymous import Anonymiser
 from .page import Command, Section, flatten, page_html, save_page, shareable_section
-from .shareable import IDENTIFIERS, PLACES, Redactor, find_names, pseudonymise
+from .shareable import PLACES, Redactor, find_names, pseudonymise
 
 # %% ../../nbs/report/base.ipynb #9c485f7e
 class Report(ABC):
@@ -56,6 +59,12 @@ class Report(ABC):
     def save_extras(self, folder: Path) -> None:  # noqa: B027
         """Write further files of this run, such as a model, into `folder`. They are swapped in with the rest."""
 
+    @cached_property
+    def _public(self) -> tuple["Report", Anonymiser]:
+        """The copy from which all that is shareable is written, and what made it."""
+        _ = self.stored, self.tables  # all is computed first, so that the copy has the same numbers
+        return (anonymiser := Anonymiser(self)).copy(self), anonymiser
+
     def before_showing(self) -> None:  # noqa: B027
         """A notebook's job puts its check of the parameters here."""
 
@@ -77,8 +86,8 @@ class Report(ABC):
         folder : str or Path
             Where to write. An earlier run there is moved to `set_aside`, and other files are kept.
         shareable : bool, default False
-            Leave out patients' images and the names of patients, files and folders. Tables that need those names
-            are also saved whole, in `<folder>.private`.
+            Leave out patients' images, and the names of patients, small groups, files and folders. The tables are
+            also saved whole, in `<folder>.private`.
         """
         save_report(self, Path(folder), shareable or bool(_parameters(self).get("shareable")), new_run_name())
 
@@ -94,42 +103,45 @@ def _parameters(report: Report) -> dict[str, Any]:
 
 
 def _redactor(report: Report) -> Redactor:
-    """Blanks the names of the user's files and folders, but not those of the classes."""
+    """Blanks the names of the user's files and folders, and any code of a patient, but not the classes."""
+    report, anonymiser = report._public
+    codes = [name for name in list(anonymiser.aliases)[:1000] if re.fullmatch(r"(?=.*\d)\w[\w/-]{4,}", name)]
     blocks = [block for section in report.sections for block in flatten(section.blocks)]
     blocks = [block.text if isinstance(block, Command) else block for block in blocks]
     labels = {label for table in report.tables.values() for label in table.get("label", ())}
-    return Redactor({*find_names([report.stored, blocks])} - labels)
+    return Redactor({*find_names([report.stored, blocks]), *(set(codes) - anonymiser.allowed)} - labels)
 
 
 def _pages(report: Report, shareable: bool = False) -> list[Section]:
     if not (shareable or _parameters(report).get("shareable")):
         return report.sections
     redactor = _redactor(report)
-    return [shareable_section(section, redactor) for section in report.sections]
+    return [shareable_section(section, redactor) for section in report._public[0].sections]
 
 # %% ../../nbs/report/base.ipynb #4b325af0
 def _save_names(report: Report, staged: Path, folder: Path, inputs: Sequence[str], run: str) -> None:
-    """Save the tables that name images or patients, and any record beside them, in the private folder."""
-    if named := {name: table for name, table in report.tables.items() if {*IDENTIFIERS} & {*table}}:
-        with staged_results(private_folder(folder), inputs=inputs, name=f"{run}.private") as private:
-            for name, table in named.items():
-                write_csv(private / f"{name}.csv", table)
-                if (record := staged / f"{name}.json").exists():
-                    shutil.copy(record, private)
-            write_json(private / "summary.json", report.stored)
+    """Save the tables with their names, and any record beside them, in the private folder."""
+    with staged_results(private_folder(folder), inputs=inputs, name=f"{run}.private") as private:
+        for name, table in report.tables.items():
+            write_csv(private / f"{name}.csv", table)
+            if (record := staged / f"{name}.json").exists():
+                shutil.copy(record, private)
+        write_json(private / "summary.json", report.stored)
 
 
 def save_report(report: Report, folder: Path, shareable: bool, run: str) -> None:
     """`Report.save`, as the run called `run`. Saving that run again sets nothing aside."""
-    tables, summary, pages = report.tables, report.stored, _pages(report, shareable)
+    shown = report._public[0] if shareable else report
+    tables, summary, pages = shown.tables, shown.stored, _pages(report, shareable)
     inputs = [str(value) for key, value in _parameters(report).items() if key in PLACES - {"out_dir"} and value]
     with staged_results(folder, shareable, inputs, run) as staged:
-        report.save_extras(staged)
+        shown.save_extras(staged)
         save_page(staged, pages[0].title, pages)
         if shareable:
             _save_names(report, staged, folder, inputs, run)
             redact = _redactor(report)
-            tables, summary = {name: redact.table(t) for name, t in pseudonymise(tables).items()}, redact.json(summary)
+            tables = pseudonymise(tables, report._public[1].hidden)
+            tables, summary = {name: redact.table(table) for name, table in tables.items()}, redact.json(summary)
             for path in staged.rglob("*.json"):
                 content = json.loads(path.read_bytes())  # of a model, only the origin can change: the rest predicts
                 origin = {key: content[key] for key in content.keys() - {"design", "backbone"}}

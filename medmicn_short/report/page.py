@@ -36,10 +36,11 @@ from ..core.files import atomic_write, write_csv, write_text
 from ..core.progress import track
 from ..data.attribute import usual_kind
 from ..data.cohort import Cohort, class_titles
+from ..data.description import LEAST_NAMED
 from ..metrics.error_tests import MIN_PATIENTS
 from .layout import document, in_words, table_html
 from .reflow import PHONE_WIDTH, figure_file, fit_to_phone, lacks_glyphs, make_room, svg_address
-from .shareable import Redactor
+from .shareable import UNNAMED, Redactor
 
 # %% ../../nbs/report/page.ipynb #3e04b4d3
 BLUE, ORANGE, GREEN, RED, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#777777"
@@ -261,7 +262,12 @@ def shareable_section(section: Section, redactor: Redactor | None = None) -> Sec
         return redact.table(block) if isinstance(block, pd.DataFrame) else redact.json(block)
 
     pictured = any(isinstance(block, Plot) and block.private for block in flatten(section.blocks))
-    left_out = ["Patients' images are left out of this shareable report."] * pictured
+    left_out = ["Patients' images are left out of this shareable report."] if pictured else []
+    if UNNAMED in str(section):
+        left_out.append(
+            f"This shareable report neither names nor lists a group of under {LEAST_NAMED} patients, or the values of "
+            "a column that might identify patients."
+        )
     return replace(section, title=redact.text(section.title), blocks=[*public(section.blocks), *left_out])
 
 # %% ../../nbs/report/page.ipynb #e5f43a06
@@ -315,5 +321,5 @@ def check_notes(cohort: Cohort) -> list[str]:
     small = [
         f"{name} {group} ({n})" for name, counts in sizes.items() for group, n in counts.items() if n < MIN_PATIENTS
     ]
-    few = [f"Too few patients to judge: {format_list(small)}."] * bool(small)
+    few = [Private(f"Too few patients to judge: {format_list(small)}.")] if small else []
     return [CHECKED, *cohort.notes, *glance_notes(cohort), *few]
