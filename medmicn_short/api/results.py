@@ -38,7 +38,13 @@ from ..report.base import Report
 from ..report.carriers import carrier_sections, carriers_answer, carriers_sentence, carriers_summary
 from ..report.commands import recorded_call
 from ..report.groups import Subgroups, analyse_subgroups, audited_groups
-from ..report.mitigation import alternatives_section, mitigation_section, mitigation_summary, remedy_answer
+from medmicn_short.report.mitigation import (
+    alternatives_section,
+    mitigation_section,
+    mitigation_summary,
+    remedy_answer,
+    widest_gap,
+)
 from ..report.outline import changed_cards, joint_summary, model_outline, second_question, sweep_outline
 from ..report.own_model import own_summary
 from ..report.page import Plot, Section
@@ -61,8 +67,8 @@ class ScoreAudit(ScoreCheck, Report):
 
     @property
     def correction(self) -> Correction:
-        """What `correct` applies. `save` writes it as one small file."""
-        return self.result.corrected[0].model_copy(update=self.binding)
+        """What `correct` applies. `save` writes it as one small file. If there is none, `InputError` says why."""
+        return self.result.correction.model_copy(update=self.binding)
 
     def correct(self, scores: Any, features: Any) -> np.ndarray:
         """Take the lean out of the model's `scores` for any images, given its `features` (n_images, n_features).
@@ -222,7 +228,8 @@ def _audit_sections(audit: Audit) -> list[Section]:
     further += audit.mitigation.sections(evidence) if audit.mitigation else []
     name, remedy = evidence.targets.attribute.name, None
     if done := audit.mitigation:
-        remedy = Remedy(*remedy_answer(done.remedy, done.comparison, name), done.remedy.y_pred)
+        left = widest_gap(evidence, done.remedy.y_pred)
+        remedy = Remedy(*remedy_answer(done.remedy, done.comparison, name, left), done.remedy.y_pred)
     carriers = carriers_sentence(naming.carriers) if naming else ("", False)
     opening = sweep_answers(evidence, call, findings, carriers, remedy, audit.cautions)
     remarks = [carriers_answer(naming.carriers, name)] if naming else []

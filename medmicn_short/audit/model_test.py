@@ -4,28 +4,31 @@
 
 # %% auto #0
 __all__ = ['APPARENT_WEIGHT', 'SHARES', 'NEAR_CHANCE', 'NO_SKILL', 'REVERSED', 'LEAN_COLUMNS', 'chance_shift',
-           'independence_weights', 'apparent_lean', 'probe_correlation', 'lean_p_value', 'is_testable', 'measure_leans',
-           'ModelTest', 'one_against_rest', 'judge_model']
+           'independence_weights', 'apparent_lean', 'probe_correlation', 'lean_p_value', 'varies', 'tested_among',
+           'measure_leans', 'reads_beyond_score', 'ModelTest', 'one_against_rest', 'judge_model']
 
 # %% ../../nbs/audit/model_test.ipynb #392fa652
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, logit
+from scipy.special import expit
 from scipy.stats import norm, t
+from sklearn.preprocessing import SplineTransformer
 
 from medmicn_short.audit.lean import (
     RIDGE,
     Contrast,
     HeldOut,
     Slope,
+    are_probabilities,
     calibration_slope,
     estimate_shift,
+    latent_scores,
     make_contrasts,
-    normal_quantiles,
+    own_log_odds,
 )
 from .probes import Probe
 from ..data.attribute import Attribute
@@ -36,8 +39,8 @@ from ..metrics.targets import Targets
 
 # %% ../../nbs/audit/model_test.ipynb #300c3969
 def chance_shift(correlation: float = 0.64) -> float:
-    """τ, in standard deviations of the score for one of the attribute."""
-    return 0.08 * max(correlation, 0.25) ** 0.5
+    """τ, in standard deviations of the score within a class, for one of the attribute."""
+    return 0.085 * max(correlation, 0.25) ** 0.5
 
 # %% ../../nbs/audit/model_test.ipynb #6b2037b8
 def independence_weights(columns: np.ndarray, data: HeldOut) -> np.ndarray:
@@ -60,7 +63,7 @@ def probe_correlation(apparent: np.ndarray, columns: np.ndarray, data: HeldOut) 
     for reading, truth in zip(apparent.T, columns.T, strict=True):
         x, y = (data.residuals(values, everyone, np.c_[data.fixed, data.y_true]) for values in (reading, truth))
         x, y = (values / (np.sqrt(np.average(values**2, weights=data.weights)) or 1) for values in (x, y))
-        slope = data.slope(x, y, np.average(data.y_true, weights=data.weights), data.fixed)
+        slope = data.slope(x, y, np.average(data.y_true * y**2, weights=data.weights), data.fixed)
         reach = t.isf(ALPHA / 2 / columns.shape[1], max(slope.patients - 1, 1)) * slope.error
         found.append(Estimate(*np.clip(slope.value + np.array([0, -reach, reach]), -1, 1).tolist()))
     return max(found, key=lambda one: one.low)
@@ -105,46 +108,65 @@ def _sizes(shift: Slope, scale: Slope, contrast: Contrast, spread: float, level:
 
 
 def _own_scale(scores: np.ndarray, u: np.ndarray) -> Slope:
-    log_odds = logit(scores.clip(1e-6, 1 - 1e-6)) if scores.min() >= 0 and scores.max() <= 1 else scores
+    log_odds = own_log_odds(scores, are_probabilities(scores))
     return Slope(float(np.cov(log_odds, u)[0, 1] / (u.var() or 1)), np.zeros(1))
 
 # %% ../../nbs/audit/model_test.ipynb #608e59f4
 SHARES = {"trend": 4, "curve": 1, "group": 4}
 
 
-def is_testable(contrast: Contrast, data: HeldOut) -> bool:
-    """Whether, in both classes, the contrast has enough patients and is not just a confounder again."""
-    sides, high = (data.y_true, ~data.y_true), contrast.column > contrast.column.mean()
-    if min(len(np.unique(data.patient[side & end])) for side in sides for end in (high, ~high)) < MIN_PATIENTS // 2:
-        return False
-    return all(data.residuals(contrast.column, side, data.fixed).std() > 1e-3 for side in sides)
+def varies(contrast: Contrast, side: np.ndarray, data: HeldOut) -> bool:
+    """Whether, in the class `side` (n,), the contrast has enough patients and is not just a confounder again."""
+    high = contrast.column > contrast.column.mean()
+    enough = min(len(np.unique(data.patient[side & end])) for end in (high, ~high)) >= MIN_PATIENTS // 2
+    return bool(enough and data.residuals(contrast.column, side, data.fixed).std() > 1e-3)
 
 
+def tested_among(contrast: Contrast, data: HeldOut) -> str | None:
+    """The classes that can show the contrast: both, ill, well or None."""
+    ill, well = (varies(contrast, side, data) for side in (data.y_true, ~data.y_true))
+    return "both" if ill and well else "ill" if ill else "well" if well else None
+
+# %% ../../nbs/audit/model_test.ipynb #5f7fa321
 def measure_leans(
     scores: np.ndarray, contrasts: Sequence[Contrast], apparent: np.ndarray | None, data: HeldOut, classes: int
 ) -> list[dict[str, Any]]:
     """A row for each contrast that can be tested, for one class against the rest."""
-    u, columns = normal_quantiles(scores), np.column_stack([one.column for one in contrasts])
-    kappa, testable = calibration_slope(u, columns, data), [is_testable(one, data) for one in contrasts]
+    columns = np.column_stack([one.column for one in contrasts])
+    u, among = latent_scores(scores, columns, data), [tested_among(one, data) for one in contrasts]
+    kappa = calibration_slope(u, columns, data)
     scale = kappa if kappa.value > norm.isf(ALPHA / 2) * kappa.error else _own_scale(scores, u)
     weights = None if apparent is None else independence_weights(columns, data)
-    total = classes * sum(SHARES[one.kind] for one, tested in zip(contrasts, testable, strict=True) if tested)
+    total = classes * sum(SHARES[one.kind] for one, tested in zip(contrasts, among, strict=True) if tested)
     rows, others, spread = [], data.fixed, max(min(u[data.y_true].std(), u[~data.y_true].std()), 1e-6)
-    for index in np.flatnonzero(testable).tolist():
-        contrast, share = contrasts[index], SHARES[contrasts[index].kind] / total
-        shift = estimate_shift(u, contrast.column, kappa.value, data, others)
+    for index in (index for index, tested in enumerate(among) if tested):
+        contrast, share, both = contrasts[index], SHARES[contrasts[index].kind] / total, among[index] == "both"
+        one_class = data.slope(u, contrast.column, among[index] == "ill", others)
+        shift = estimate_shift(u, contrast.column, kappa.value, data, others) if both else one_class
         seen, tau = None, chance_shift()
-        if apparent is not None and weights is not None:
+        if both and apparent is not None and weights is not None:
             probe = probe_correlation(apparent[:, [index]], columns[:, [index]], data)
             if probe.low > 0:  # a probe that reads nothing is no witness
                 seen, tau = apparent_lean(u, apparent[:, index], weights, data), chance_shift(probe.value)
-        p_value = lean_p_value(shift, data.slope(u, contrast.column, 0, others), seen, tau)
+        p_value = lean_p_value(shift, one_class, seen, tau)
         row = {"contrast": contrast.kind, "group": contrast.group, "p_value": min(1, p_value / share)}
-        row |= {"calibrated": scale is kappa, "skill": kappa.value / kappa.error}
+        row |= {"among": among[index], "calibrated": scale is kappa, "skill": kappa.value / kappa.error}
         rows.append(row | _sizes(shift, scale, contrast, spread, ALPHA * share, tau))
         if contrast.kind == "trend":  # the curve is what is left when the trend is gone
             u, others = u - shift.value * contrast.column, np.c_[others, contrast.column]
     return rows
+
+# %% ../../nbs/audit/model_test.ipynb #d8b1bdde
+def reads_beyond_score(
+    scores: np.ndarray, code: int, features: np.ndarray, columns: np.ndarray, data: HeldOut, seed: int
+) -> bool:
+    """Whether `features` show any of `columns` (n, k), among images alike in class and `scores` (n, classes)."""
+    own = own_log_odds(scores if data.label is not None else scores[:, [code]], are_probabilities(scores))
+    spline = SplineTransformer(n_knots=4).fit_transform(latent_scores(scores[:, code], columns, data)[:, None])
+    curve = np.c_[spline, (own - own.mean(0)) / (own.std(0) + 1e-12)].T
+    alike = replace(data, held=[*curve * data.y_true, *curve * ~data.y_true])
+    found = probe_correlation(Probe(features, columns, alike, seed).predict(), columns, alike)
+    return bool(found.value > np.hypot(2**0.5 * (found.value - found.low), norm.isf(ALPHA / 2) * 0.03))
 
 # %% ../../nbs/audit/model_test.ipynb #cd9b7fcb
 NEAR_CHANCE = 0.55
@@ -153,7 +175,7 @@ REVERSED = "its scores are lower for the positive class"
 
 
 def _obstacles(leans: pd.DataFrame, auc: Estimate, targets: Targets, prepared: bool) -> tuple[str, ...]:
-    if few := too_few_patients(targets):
+    if few := too_few_patients(targets, groups=False):
         return (few,)
     if leans.empty:
         return (
@@ -168,7 +190,19 @@ def _obstacles(leans: pd.DataFrame, auc: Estimate, targets: Targets, prepared: b
     return () if above_chance or hidden_by_link or reads_attribute else (f"{NO_SKILL} (AUC {auc.value:.2f})",)
 
 # %% ../../nbs/audit/model_test.ipynb #cde5a03f
-LEAN_COLUMNS = ["class", "contrast", "group", "lean", "low", "high", "smallest", "p_value", "shift", "rate_bound"]
+LEAN_COLUMNS = [
+    "class",
+    "contrast",
+    "group",
+    "lean",
+    "low",
+    "high",
+    "smallest",
+    "p_value",
+    "shift",
+    "rate_bound",
+    "among",
+]
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,10 +216,17 @@ class ModelTest:
     auc: Estimate  # of more than two classes, the means of each against the rest
     probe: Estimate | None  # the correlation of the apparent attribute with the true one, within classes
     untested: tuple[str, ...]  # groups and classes with too few patients
+    entangled: bool = False  # whether it leans, and its features show nothing of the attribute beyond the score
+
+    @property
+    def leaning(self) -> bool:
+        """Whether a lean was shown, be it a shortcut or not."""
+        return self.verdict == "shortcut" or self.entangled
 
     def within(self, margin: float) -> bool:
         """Whether no lean can change sensitivity or specificity by as much as `margin`."""
-        return not (self.reasons or self.untested) and bool(self.leans.rate_bound.max() < margin)
+        whole = not (self.reasons or self.untested) and (self.leans.among == "both").all()
+        return bool(whole and self.leans.rate_bound.max() < margin)
 
 
 def one_against_rest(targets: Targets, confounders: Sequence[Attribute] = ()) -> dict[int, HeldOut]:
@@ -225,9 +266,10 @@ def judge_model(
         Whether we prepared the model's images, and so may have done it wrongly.
     """
     tasks, contrasts = one_against_rest(targets, confounders), make_contrasts(targets.attribute)
-    apparent, probe, rows, judged = None, None, [], not too_few_patients(targets)
+    apparent, probe, rows, judged = None, None, [], not too_few_patients(targets, groups=False)
+    columns = np.column_stack([one.column for one in contrasts])
     if features is not None and judged:
-        columns, data = np.column_stack([one.column for one in contrasts]), next(iter(tasks.values()))
+        data = next(iter(tasks.values()))
         apparent = Probe(features, columns, data, seed).predict()
         probe = probe_correlation(apparent, columns, data)
     witness = None if targets.classes else apparent  # its weights balance two classes, and no more
@@ -238,9 +280,13 @@ def judge_model(
     leans = leans.iloc[np.lexsort([-(leans.lean / leans.smallest).abs(), leans.contrast == "curve", leans.p_value])]
     aucs = [auc_interval(scores[:, code], data.y_true, data.patient) for code, data in tasks.items()]
     auc = Estimate(*np.mean(aucs or [Estimate()], 0).tolist())
-    reasons = _obstacles(leans, auc, targets, prepared)
+    reasons, entangled = _obstacles(leans, auc, targets, prepared), False
+    if features is not None and not reasons and leans.p_value.min() < ALPHA and leans.skill.max() > norm.isf(0.01):
+        code = targets.classes.index(leans["class"].iloc[0]) if targets.classes else 1
+        if entangled := not reads_beyond_score(scores, code, features, columns, tasks[code], seed):
+            reasons = (f"its features show nothing of {targets.attribute.name} beyond the score, as with a true sign",)
     p_value = np.nan if reasons else float(leans.p_value.min())
     untested = [one.group for one in contrasts if one.group and (leans.group == one.group).sum() < len(tasks)]
     untested += [name for code, name in enumerate(targets.classes) if code not in tasks]
     verdict = "inconclusive" if reasons else "shortcut" if p_value < ALPHA else "no_evidence"
-    return ModelTest(verdict, reasons, p_value, leans.reset_index(drop=True), auc, probe, tuple(untested))
+    return ModelTest(verdict, reasons, p_value, leans.reset_index(drop=True), auc, probe, tuple(untested), entangled)

@@ -17,7 +17,7 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 from .lean import Contrast, HeldOut, make_contrasts, normal_quantiles
-from .model_test import is_testable, measure_leans, probe_correlation
+from .model_test import measure_leans, probe_correlation, tested_among
 from .probes import Probe
 from .sweep import patient_weights
 from ..data.attribute import make_attribute, usual_kind
@@ -173,7 +173,7 @@ def use_test(
     ranked = most_correlated(model.residuals[rows], within, labels.patient[rows])
     for code, index in [pair] if pair else [(labels.tested[at], index) for at, index in ranked[:5]]:
         whole, data = suspect.contrasts[index], labels.held_out(code, rows)
-        if not is_testable(contrast := replace(whole, column=whole.column[rows]), data):
+        if not tested_among(contrast := replace(whole, column=whole.column[rows]), data):
             continue
         x, span = within[:, index], 2 if contrast.group else 1
         if abs(slope := x @ model.residuals[rows, labels.tested.index(code)] / (x @ x)) < 0.1:

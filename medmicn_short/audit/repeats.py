@@ -78,35 +78,32 @@ class Pooled(NamedTuple):
     def error(self, splits: int) -> float:
         return (self.shared + self.own / splits) ** 0.5
 
-    def p_values(self) -> tuple[float, float]:
-        """For a negative trend and for a positive one, each with what its first look spent."""
-        below = t.cdf(self.mean / self.error(self.splits), self.splits - 1)
-        return min(1, SURE + below), min(1, SURE / 4 + 1 - below)
+    def p_value(self) -> float:
+        """For a negative trend, with what the first look spent."""
+        return min(1, SURE + t.cdf(self.mean / self.error(self.splits), self.splits - 1))
 
-    def chances(self, most: int, new: int) -> tuple[float, float]:
-        """How likely each trend is to be significant at `most` splits, if `new` of them are still to be dealt."""
+    def chance(self, most: int, new: int) -> float:
+        """How likely the trend is to be significant at `most` splits, if `new` of them are still to be dealt."""
         spread = (self.own * (new / most) ** 2 * (1 / self.splits + 1 / new)) ** 0.5
-        bars = t.isf([ALPHA - SURE, ALPHA / 2 - SURE / 4], most - 1) * self.error(most)
-        below, above = norm.cdf((np.array([-self.mean, self.mean]) - bars) / spread)
-        return below, above
+        return norm.cdf((-self.mean - t.isf(ALPHA - SURE, most - 1) * self.error(most)) / spread)
 
 # %% ../../nbs/audit/repeats.ipynb #b250062f
 STABLE = 0.75
 
 
-def _is_close(*p_values: float) -> bool:
-    return any(ALPHA / 1.5 < p < 1.5 * ALPHA for p in p_values)
+def _is_close(p_value: float) -> bool:
+    return ALPHA / 1.5 < p_value < 1.5 * ALPHA
 
 
 def pool_splits(verdict: Verdict, rhos: np.ndarray, p_association: float, most: int) -> Verdict:
     """The first split's `verdict`, decided again from the `trend_draws` of up to `most` splits."""
     pooled = Pooled.of(rhos[:, 1:])
-    (p_trend, p_opposite), (below, above) = pooled.p_values(), pooled.chances(most, most)
-    found, below = name_finding(p_value := max(p_trend, p_association), p_opposite), below * (p_association < ALPHA)
-    stability = {"shortcut": below, "protective": above}.get(found, 1 - below - above)
-    close = _is_close(p_value, 2 * p_opposite) or stability < STABLE
+    p_trend, chance = pooled.p_value(), pooled.chance(most, most) * (p_association < ALPHA)
+    p_value = max(p_trend, p_association)
+    found, stability = ("shortcut", chance) if p_value < ALPHA else ("no_evidence", 1 - chance)
+    close = _is_close(p_value) or stability < STABLE
     verdict = replace(verdict, p_value=p_value, p_trend=p_trend, p_association=p_association)
-    verdict = replace(verdict, verdict=found, p_protective=min(1, 2 * p_opposite), mean_rho=rhos[:, 0].mean())
+    verdict = replace(verdict, verdict=found, mean_rho=rhos[:, 0].mean())
     return replace(verdict, splits=len(rhos), stability=stability, borderline=bool(close))
 
 # %% ../../nbs/audit/repeats.ipynb #d053f4e7
@@ -185,7 +182,7 @@ def settle(
 ) -> SweepAnalysis:
     """`evidence` of a cross-fitted sweep with this `seed`, judged on up to `n_splits` splits."""
     first, targets, rng = evidence.verdict, evidence.targets, np.random.default_rng([seed, 1])
-    if first.reasons:
+    if first.reasons or first.verdict == "protective":
         return evidence
     linked, rhos = association_p(targets), [trend_draws(evidence.measures)]
     p_value = max(first.p_trend, linked)
@@ -193,7 +190,7 @@ def settle(
         first, verdict=name_finding(p_value, first.p_protective / 2), p_value=p_value, p_association=linked
     )
     verdict = replace(verdict, borderline=_is_close(p_value))
-    in_doubt = (linked < ALPHA and first.p_trend > SURE) or SURE / 2 < first.p_protective < 0.4
+    in_doubt = linked < ALPHA and first.p_trend > SURE
     for start in track(range(1, n_splits if in_doubt else 0, ROUND), "Further splits"):
         splits = []
         for _ in range(min(ROUND, n_splits - start)):
@@ -202,9 +199,8 @@ def settle(
                 splits.append(split)
         done = sweep_splits(features, splits, int(rng.integers(2**31)), device, concepts)
         rhos += [trend_draws(measure(sweep, min_auc, np.random.default_rng(seed))) for sweep in done]
-        if 1 < len(rhos) < n_splits:
-            below, above = Pooled.of(np.array(rhos)[:, 1:]).chances(n_splits, n_splits - len(rhos))
-            if below * (linked < ALPHA) + above < HOPELESS:
-                break
+        left = n_splits - len(rhos)
+        if left and len(rhos) > 1 and Pooled.of(np.array(rhos)[:, 1:]).chance(n_splits, left) < HOPELESS:
+            break
     verdict = pool_splits(first, np.array(rhos), linked, n_splits) if len(rhos) > 1 else verdict
     return replace(evidence, verdict=verdict)

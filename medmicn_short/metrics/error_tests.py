@@ -76,20 +76,21 @@ POWER = 0.8  # an effect is detectable if a test finds it this often
 MIN_PATIENTS = 10
 
 # %% ../../nbs/metrics/error_tests.ipynb #06b58252
-def _lack(members: Targets, image: str) -> str | None:
+def _lack(members: Targets, image: str, groups: bool) -> str | None:
     if members.patients < MIN_PATIENTS:
         return f"only {counted(members.patients, 'test patient[s] [has|have]')} {image}, and {MIN_PATIENTS} are needed"
     sizes = pd.Series(members.patient).groupby(members.attribute.values).nunique()
-    if members.attribute.groups and (sizes >= MIN_PATIENTS // 2).sum() < 2:
+    if groups and members.attribute.groups and (sizes >= MIN_PATIENTS // 2).sum() < 2:
         return f"fewer than two groups have {MIN_PATIENTS // 2} test patients with {image}"
     return None
 
 
-def too_few_patients(test: Targets) -> str | None:
-    """Why these test images cannot support a finding, if they cannot."""
+def too_few_patients(test: Targets, groups: bool = True) -> str | None:
+    """Why these test images cannot support a finding, if they cannot. With `groups`, each class needs two groups."""
     if not test.classes:
-        return _lack(test[test.positive], "a positive image") or _lack(test[~test.positive], "a negative image")
-    lacks = [_lack(test[test.label == code], f"an image of {name}") for code, name in enumerate(test.classes)]
+        ill, well = test[test.positive], test[~test.positive]
+        return _lack(ill, "a positive image", groups) or _lack(well, "a negative image", groups)
+    lacks = [_lack(test[test.label == code], f"an image of {name}", groups) for code, name in enumerate(test.classes)]
     return None if lacks.count(None) >= 2 else next(filter(None, lacks))
 
 # %% ../../nbs/metrics/error_tests.ipynb #da0d0106

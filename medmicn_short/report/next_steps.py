@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..audit.config import DEFAULT_AUDIT, OwnModelConfig
 from ..audit.inputs import with_folds
@@ -24,6 +25,7 @@ from ..metrics.error_tests import MIN_PATIENTS, too_few_patients
 from ..metrics.targets import Targets
 from .commands import Call
 from .page import Block, Command
+from ..training.fine_tuning import BASE_EPOCHS
 
 # %% ../../nbs/report/next_steps.ipynb #25f58d69
 class Step(NamedTuple):
@@ -51,16 +53,25 @@ def another_seed(advice: str, call: Call | None) -> Step:
     return Step(advice, {"seed": _options(call)["seed"] + 1})
 
 # %% ../../nbs/report/next_steps.ipynb #df331abd
-def more_patients(reason: str, name: str) -> Step:
-    """What to do when `too_few_patients` gives this `reason` for the attribute `name`."""
-    if reason.startswith("fewer than two groups"):
-        return Step(f"Merge the small groups of {name} in your table, or add patients to them. Then run it again:", {})
-    return Step(
-        f"Add patients: each class needs {MIN_PATIENTS} to test, and 100 are far better. Then run it again:", {}
-    )
+def more_patients(test: Targets, otherwise: str = "") -> Step:
+    """What these test patients lack. `otherwise` is advice for when a class has only one group."""
+    name, groups, again = test.attribute.name, test.attribute.groups, "Then run it again:"
+    if too_few_patients(test, groups=False):
+        return Step(f"Add patients: each class needs {MIN_PATIENTS} to test, and 100 are far better. {again}", {})
+    sizes = pd.crosstab(test.label, test.attribute.values, test.patient, aggfunc="nunique").fillna(0)
+    sizes = sizes[sizes.sum(axis=1) >= MIN_PATIENTS]
+    outside = sizes.sum(axis=1) - sizes.max(axis=1)  # each class's patients outside its largest group
+    if not (groups and too_few_patients(test)):
+        return Step(f"Add patients who share a diagnosis and differ in {name}. {again}", {})
+    if (outside >= MIN_PATIENTS // 2).sum() >= 2:
+        return Step(f"Merge the small groups of {name} in your table, or add patients to them. {again}", {})
+    code = int(outside.idxmin())
+    who = f"with {test.classes[code]}" if test.classes else "who are ill" if code else "who are well"
+    usual = groups[int(sizes.loc[code].idxmax())]
+    return Step(f"Add patients {who} and whose {name} is not {usual}. {otherwise}{again}", {})
 
 
-def _find_patients(reason: str, targets: Targets, call: Call | None) -> Step:
+def _find_patients(targets: Targets, call: Call | None) -> Step:
     options = _options(call)
     if targets.fold is None and not options.get("test_table"):
         crossed = with_folds(targets, None, True, options["seed"])
@@ -68,7 +79,8 @@ def _find_patients(reason: str, targets: Targets, call: Call | None) -> Step:
             return Step("Only some patients were tested. Test every one in turn, in three folds:", {"cross_fit": True})
     if options["resample"] != "none":
         return Step("Resampling left out patients. Use them all:", {"resample": None, "gap": None})
-    return more_patients(reason, targets.attribute.name)
+    one_model = "If there are none, give a trained model or its scores: that test needs only one class to differ. "
+    return more_patients(targets.part("test"), one_model)
 
 # %% ../../nbs/report/next_steps.ipynb #5e8809c9
 _NEEDS_FROZEN = dict.fromkeys(["model", "head", "mitigate", "fairness_limit", "protect"])
@@ -79,7 +91,7 @@ def _go_deeper(finding: str, call: Call | None) -> Step:
     if not _on_images(call):
         return Step(f"{finding} Take the features from another layer or another model, and run it again:", {})
     if depth == "full":
-        return Step(f"{finding} Train for longer:", {"epochs": 2 * (_options(call)["epochs"] or 30)})
+        return Step(f"{finding} Train for longer:", {"epochs": 2 * (_options(call)["epochs"] or BASE_EPOCHS)})
     deeper = {"depth": "stage" if depth == "head" else "full", "n_scales": 7, "n_seeds": 2}
     return Step(f"{finding} Let more of the backbone learn, which is slow without a GPU:", _NEEDS_FROZEN | deeper)
 
@@ -114,7 +126,7 @@ def settle_sweep(evidence: SweepAnalysis, call: Call | None) -> Step:
     """The cure for the first cause of an inconclusive sweep. A sweep that was also too small is made larger."""
     reasons, enlarge = evidence.verdict.reasons, _keep_more(evidence, call)
     if too_few_patients(evidence.targets.part("test")):
-        step = _find_patients(reasons[0], evidence.targets, call)
+        step = _find_patients(evidence.targets, call)
     elif "no better than chance" in reasons[0]:
         step = _learn_more(call)
     else:
@@ -157,17 +169,19 @@ def _remove_shortcut(evidence: SweepAnalysis, carried: bool, call: Call | None) 
     frozen = dict.fromkeys(["depth", "epochs", "scheduler"])
     if carried:
         return Step(f"{ask} If not, retrain without the concepts that carry it:", frozen | {"mitigate": "concepts"})
-    return Step(f"{ask} If not, retrain without the shortcut:", frozen | {"mitigate": "reweight"})
+    return Step(f"{ask} If not, retrain without the shortcut:", frozen | {"mitigate": "reverse"})
 
 
 def _follow_remedy(evidence: SweepAnalysis, worked: bool, call: Call | None) -> Step:
+    name = evidence.targets.attribute.name
     if worked:
-        ask = _ask_clinician(evidence.targets.attribute.name, evidence.subject.positive)
+        ask = _ask_clinician(name, evidence.subject.positive)
         return another_seed(
             f"{ask} If not, use the new model. First, see that the remedy holds with another seed:", call
         )
-    other = "reverse" if _options(call)["mitigate"] == "reweight" else "reweight"
-    return Step("Try another remedy:", {"mitigate": other, "protect": None})
+    other = "subsample" if _options(call)["mitigate"] == "reverse" else "reverse"
+    last = f"If both reverse and subsample fail, gather data in which the classes match in {name}."
+    return Step(f"Try another remedy. {last} The next to try:", {"mitigate": other, "protect": None})
 
 # %% ../../nbs/report/next_steps.ipynb #20b63abb
 def after_sweep(
@@ -197,11 +211,14 @@ def _read_other_way(check: ModelCheck, call: Call | None) -> list[Block]:
     if call and not check.prepared:
         turned = "1 - scores" if 0 <= check.scores.min() <= check.scores.max() <= 1 else "-scores"
         return [advice, call.changed(threshold=None).command(f"scores = {turned}\n{{}}")]
-    if (output := _options(call).get("output")) is not None:
-        return Step(
-            "The output that was read seems to be for another class. Try the next:", {"output": int(not output)}
-        ).blocks(call)
-    return Step(advice, {"output_names": list(_options(call).get("output_names") or check.classes)[::-1]}).blocks(call)
+    output, names = _options(call).get("output"), list(_options(call).get("output_names") or check.classes)
+    if output in (0, 1):
+        advice = "The output that was read seems to be for another class. If your model has two, read the other:"
+        return Step(advice, {"output": 1 - output}).blocks(call)
+    if output is not None or len(names) > 2:
+        advice = "The output that was read seems to be for another class. Give the right one as `output`, in this:"
+        return Step(advice, {}).blocks(call)
+    return Step(advice, {"output_names": names[::-1]}).blocks(call)
 
 # %% ../../nbs/report/next_steps.ipynb #1ca668ee
 def settle_model(check: ModelCheck, call: Call | None) -> list[Block]:
@@ -217,10 +234,8 @@ def settle_model(check: ModelCheck, call: Call | None) -> list[Block]:
                 "and check the image size, the mean and standard deviation, and which output was read."
             )
         return Step(f"{advice} Then run it again:", {}).blocks(call)
-    if too_few_patients(check.targets[check.tested]):
-        return more_patients(reason, name).blocks(call)
-    if not check.confounders:
-        return Step(f"Add patients who share a diagnosis and differ in {name}. Then run it again:", {}).blocks(call)
+    if too_few_patients(tested := check.targets[check.tested]) or not check.confounders:
+        return more_patients(tested).blocks(call)
     unadjusted = call and replace(call, objects=[one for one in call.objects if one != "adjust_for=adjust_for"])
     advice = f"What you adjusted for cannot be told apart from {name}. Test without it:"
     return Step(advice, {"adjust_for": None, "stratify_by": None}).blocks(unadjusted)
@@ -245,6 +260,10 @@ def _apply_correction(call: Call) -> Command:
 def after_model(check: ModelCheck, disease: str, call: Call | None, others: Sequence[str] = ()) -> list[Block]:
     """The answer to "what next?" for the user's own model. `others` are the cohort's other attributes."""
     name, two_classes = check.targets.attribute.name, not check.targets.classes
+    if check.test.entangled:
+        ask = f"Do not take {name} out of it. Ask a clinician whether what it reads is a true sign of {disease}."
+        step = look_further(check.errors.unfair, others, two_classes, call)
+        return step._replace(advice=f"{ask} {step.advice}").blocks(call)
     if check.test.reasons:
         return settle_model(check, call)
     if check.test.verdict != "shortcut":
@@ -257,7 +276,7 @@ def after_model(check: ModelCheck, disease: str, call: Call | None, others: Sequ
         advice = f"{ask} If not, correct its scores in Python, where {' and '.join(names)}:"
         return [advice, *([_apply_correction(call)] if call else [])]
     if call and call.name == "ms.audit_scores" and check.features is None:
-        advice = f"{ask} If not, give the model's features too, and the audit fits a correction:"
+        advice = f"{ask} If not, give the model's features too, and the audit tries a correction:"
         return Step(advice, {}).blocks(replace(call, objects=[*call.objects, "features=features"]))
     step = look_further(bool(others), others, two_classes, call)
     return step._replace(

@@ -58,7 +58,7 @@ def lean_clause(lean: pd.Series, attribute: Attribute, disease: str) -> str:
 def main_lean(test: ModelTest) -> pd.Series:
     """The row of `leans` to tell: the strongest, or with no shortcut the strongest that is not a curve."""
     straight = test.leans[test.leans.contrast != "curve"]
-    return (test.leans if test.verdict == "shortcut" or straight.empty else straight).iloc[0]
+    return (test.leans if test.leaning or straight.empty else straight).iloc[0]
 
 
 def lean_limits(test: ModelTest, attribute: Attribute, margin: float | None) -> str:
@@ -70,6 +70,11 @@ def lean_limits(test: ModelTest, attribute: Attribute, margin: float | None) -> 
             f" These patients would usually show a change in the odds of {_change(step * lean.smallest).lstrip('+')}"
         )
         text += f" {where}, and could miss a smaller one."
+    if lean.among != "both":
+        text += (
+            f" Only the {lean.among} differ enough in {attribute.name} to be compared, so anything else that sets "
+            "those patients apart would look the same."
+        )
     if test.untested:
         text += f" Too few patients to test: {format_list(test.untested, 8)}."
     if margin is not None:
@@ -83,7 +88,8 @@ def lean_limits(test: ModelTest, attribute: Attribute, margin: float | None) -> 
 def lean_answer(test: ModelTest, attribute: Attribute, disease: str, margin: float | None = None) -> str:
     """The answer to "does the model lean on the attribute?"."""
     if test.reasons:
-        return f"We cannot tell: {test.reasons[0]}."
+        size = f" It {lean_clause(main_lean(test), attribute, disease)}." if test.leaning else ""
+        return f"We cannot tell: {test.reasons[0]}.{size}"
     lean, found = main_lean(test), test.verdict == "shortcut"
     answer = f"{'Yes' if found else 'That was not shown'} ({p_text(test.p_value)})."
     answer += f" It {lean_clause(lean, attribute, disease)}."
@@ -95,7 +101,9 @@ def lean_answer(test: ModelTest, attribute: Attribute, disease: str, margin: flo
 def lean_summary(test: ModelTest, margin: float | None = None) -> dict[str, Any]:
     """The test's entries in a summary."""
     straight = test.leans[test.leans.contrast != "curve"]
-    lean: Mapping[str, Any] = {} if straight.empty or test.reasons else straight.iloc[0].to_dict()
+    lean: Mapping[str, Any] = (
+        {} if straight.empty or (test.reasons and not test.leaning) else straight.iloc[0].to_dict()
+    )
     return {
         "verdict": test.verdict,
         "reasons": test.reasons,
@@ -170,11 +178,12 @@ _MEASURES = {
 
 def correction_answer(comparison: pd.DataFrame, name: str) -> str:
     """What the correction gains and costs."""
-    slope, auc = (comparison.set_index("measure").loc[measure] for measure in ("slope", "balanced_auc"))
+    slope, auc, plain = (comparison.set_index("measure").loc[key] for key in ("slope", "balanced_auc", "auc"))
     return (
         f"On patients that did not fit it, a correction removes {1 - abs(slope.after / slope.before):.0%} of the "
         f"score's slope on {name}. The balanced AUC goes from {auc.before:.3f} to {auc.after:.3f} (95% interval of "
-        f"the change {auc.low:+.3f} to {auc.high:+.3f})."
+        f"the change {auc.low:+.3f} to {auc.high:+.3f}). The plain AUC, which counts any help from {name}, goes "
+        f"from {plain.before:.3f} to {plain.after:.3f}."
     )
 
 
@@ -251,7 +260,7 @@ def lean_finding(check: ModelCheck, disease: str) -> str:
     """Whom a model scores higher, with no numbers. The test must have a verdict."""
     attribute, lean = check.targets.attribute, main_lean(check.test)
     alike = " and ".join([*(one.name for one in check.confounders), "diagnosis"])
-    if check.test.verdict != "shortcut":
+    if not check.test.leaning:
         return f"Among patients alike in {alike}, its score was not shown to follow {attribute.name}."
     who = {
         "trend": "older patients" if attribute.in_years else f"those with a higher {attribute.name}",
@@ -307,6 +316,7 @@ def own_summary(check: ModelCheck, subject: AuditMetadata, margin: float | None)
         "rates": errors.rates.to_dict("records"),
         "threshold": check.threshold,
         "access": subject.access,
+        "no_correction": check.uncorrectable,
         "correction": None if comparison is None else comparison.set_index("measure").to_dict("index"),
         "top_k": targets.top_k if targets.classes else None,
         "classes": class_results(targets, errors).to_dict("records") if targets.classes else None,
