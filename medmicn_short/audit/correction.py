@@ -33,8 +33,9 @@ from .probes import FOLDS, Probe, other_folds
 from ..core.errors import InputError, format_list
 from ..core.files import write_json
 from ..data.attribute import Attribute
+from ..data.cohort import Cohort
 from ..data.pixels import PixelScaling
-from ..data.scores import are_logits, as_features, as_scores
+from ..data.scores import as_features, as_scores
 from ..data.tables import same_index
 from ..metrics.error_tests import ALPHA
 from ..metrics.regression import fit_logistic
@@ -128,10 +129,17 @@ def _column_names(features: Any) -> list[str] | None:
     return list(map(str, features)) if isinstance(features, pd.DataFrame) and features.columns.is_unique else None
 
 
-def describe_inputs(scores: Any, features: Any) -> dict[str, Any]:
+def _raw_scores(scores: Any, classes: Sequence[str], count: int, task: str) -> tuple[np.ndarray, bool]:
+    """`scores` (count, classes) with no softmax, and whether they say more than one column would."""
+    given = as_scores(scores, classes, count, logits=False, task=task)
+    return given, len(classes) > 2 or not np.array_equal(given[:, 0], 1 - given[:, 1])
+
+
+def describe_inputs(scores: Any, features: Any, cohort: Cohort) -> dict[str, Any]:
     """The fields of a `Correction` that say in what form the user gave these."""
-    several = np.ndim(scores) == 2 and np.shape(scores)[1] > 1
-    return {"softmax": several and are_logits(scores), "feature_names": _column_names(features)}
+    given, several = _raw_scores(scores, cohort.classes, len(scores), cohort.task)
+    logits = several and not are_probabilities(given)
+    return {"softmax": logits, "feature_names": _column_names(features), "task": cohort.task}
 
 # %% ../../nbs/audit/correction.ipynb #a33036cb
 class Correction(BaseModel):
@@ -146,6 +154,7 @@ class Correction(BaseModel):
     probabilities: bool  # whether the scores that it was fitted on lay in [0, 1]
     parts: list[ClassCorrection]  # one for each class; of two, for the positive one
     softmax: bool | None = None  # whether those were made from a column of logits for each class
+    task: str = "label"  # it picks the column of a DataFrame of many findings
     feature_names: list[str] | None = None
     foretold: ScoreReading | None = None  # for the last class
     model: str | None = None  # a digest of the model and its preprocessing, if we ran it
@@ -204,8 +213,7 @@ def _read_features(correction: Correction, features: Any) -> np.ndarray:
 
 
 def _read_scores(correction: Correction, scores: Any, x: np.ndarray) -> np.ndarray:
-    several, foretold = np.ndim(scores) == 2 and np.shape(scores)[1] > 1, correction.foretold
-    given = as_scores(scores, correction.classes, len(x), logits=False)
+    (given, several), foretold = _raw_scores(scores, correction.classes, len(x), correction.task), correction.foretold
     bounded, kind = are_probabilities(given), "probabilities" if correction.probabilities else "one logit an image"
     if correction.softmax or (correction.softmax is None and several and not bounded):
         kind, wrong = "a logit for each class", not several or (bounded and np.allclose(given.sum(1), 1, atol=2e-3))

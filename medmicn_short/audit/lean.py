@@ -134,7 +134,7 @@ def latent_scores(scores: np.ndarray, columns: np.ndarray, data: HeldOut) -> np.
     for _ in range(15):
         means = design @ (inverse @ u)
         means /= max((u - means).std(), 0.15 * u.std(), 1e-9)  # a score with no noise would drift apart for ever
-        counts, edges = np.histogram(means, 100)
+        counts, edges = np.histogram(means, 100, (means.min() - 0.01, means.max() + 0.01))
         grid = np.linspace(edges[0] - 5, edges[-1] + 5, 200)
         u = np.interp(ranks, ndtr(grid[:, None] - (edges[1:] + edges[:-1]) / 2) @ counts / len(u), grid)
     return (u - u.mean()) / max(data.residuals(u, np.ones(len(u), bool), classes).std(), 0.15 * u.std(), 1e-9)

@@ -80,7 +80,6 @@ def changed_cards(explain: Callable[[str], Plot], cohort: Cohort, changed: pd.Da
 # %% ../../nbs/report/outline.ipynb #fd465c6a
 def reading_section(own: ModelAdapter, run: ModelRun, cohort: Cohort, targets: Targets) -> Section:
     """How the user's model was fed and read."""
-    assert run.scores is not None
     shown = cohort.table[targets.split == "test"].drop_duplicates("patient").groupby("label").head(2).head(4)
     titles = dict(zip(cohort.classes, class_titles(cohort.task, cohort.classes), strict=True))
     scores = run.scores[shown.index, targets.label[shown.index] if targets.classes else 1]
