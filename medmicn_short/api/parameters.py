@@ -195,6 +195,8 @@ def _named_cohort(p: Parameters, name: str) -> Cohort:
     if not p.where:
         return cohort
     columns = cohort.table.assign(**{cohort.task: cohort.table.label, "image": cohort.names()})
+    numeric = columns[list(cohort.attributes)].select_dtypes("number")
+    columns = columns.fillna(dict.fromkeys(numeric.columns[numeric.min() >= 0], -1))  # as publishers write unknown
     passed, notes = filter_rows(read_cells(columns, []), p.where)
     return replace(cohort, table=cohort.table[passed.to_numpy()].reset_index(drop=True), notes=(*cohort.notes, *notes))
 

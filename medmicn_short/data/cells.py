@@ -93,11 +93,11 @@ def one_spelling(cells: pd.Series, synonyms: bool = False) -> pd.Series:
     """`cells` with each group in its commonest spelling. With `synonyms`, also the words for a sex, yes and no."""
     counts = cells.value_counts().sort_index().sort_values(ascending=False, kind="stable")
     keys: dict[str, object] = {cell: spelling_key(cell) for cell in counts.index}
-    if synonyms and len(keys):
+    if synonyms and len(known := counts.index[~is_missing(counts.index.to_series())]):
         answers = _YES_NO | {"1": 1.0, "1.0": 1.0, "0": 0.0, "0.0": 0.0}
-        names = {normalise_name(cell) for cell in keys}
-        if {answers.get(spelling_key(cell)) for cell in keys} == {0.0, 1.0}:
-            keys = {cell: answers[spelling_key(cell)] for cell in keys}
+        names = {spelling_key(cell) for cell in known}
+        if names <= answers.keys() and names != {"n", "f"}:
+            keys = {cell: answers.get(spelling_key(cell), key) for cell, key in keys.items()}
         elif len(names - _SEXES.keys()) <= 3 and any(len(name) > 1 and name in _SEXES for name in names):
             keys = {cell: _SEXES.get(spelling_key(cell), key) for cell, key in keys.items()}
     spelling: dict[object, str] = {}

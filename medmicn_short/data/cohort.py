@@ -21,7 +21,7 @@ from .locate import folder_table, locate_images, with_headers
 from .masks import MaskSpec, locate_masks
 from .pixels import DEFAULT_SCALING, PixelScaling, Window, choose_scaling
 from .row_filter import filter_columns, filter_rows
-from .rows import Roles, other_columns, parse_rows, read_rows
+from .rows import Roles, other_columns, parse_rows, read_rows, task_rows
 from medmicn_short.data.splits import (
     SPELLINGS,
     SPLITS,
@@ -106,15 +106,15 @@ def _table_cohort(
         if not roles.mask:
             return cohort
         kept = paths.isin(cohort.table.image)
-        about = cohort.task, cohort.concepts, roles.label if cohort.task != roles.label else None
-        masks, unmasked = locate_masks(roles.mask, cells[kept], paths[kept], start, *about)
+        own = task_rows(cells[roles.label], paths, cohort.task, cohort.classes[-1])[kept]
+        masks, unmasked = locate_masks(roles.mask, cells[kept], paths[kept], start, cohort.task, cohort.concepts, own)
         return replace(cohort, masks=masks, notes=(*cohort.notes, *unmasked))
 
 # %% ../../nbs/data/cohort.ipynb #9c217fe5
 def from_table(
     table: str | Path | pd.DataFrame,
     image: str = "image",
-    label: str = "label",
+    label: str | Sequence[str] = "label",
     patient: str | None = None,
     attributes: Sequence[str] = (),
     concepts: Sequence[str] = (),
@@ -138,7 +138,8 @@ def from_table(
     table : str, Path or DataFrame
         A CSV file, a workbook or a Parquet file; or a folder that holds a folder of images for each class.
     image, label : str, default "image" and "label"
-        The columns of paths and of labels. `label` may also be one of the findings that a column names.
+        The columns of paths and of labels. `label` may also be one of the findings that a column names, or
+        a list of one-hot columns.
     patient, split : str, optional
         Their columns. One with a usual name, such as `subject_id` or `split`, is used even if it is not named. If
         another column looks like the patient, `patient` is needed: that column, or "image" for a patient to each image.
@@ -155,14 +156,17 @@ def from_table(
     from_header : list of str
         Any of "age", "sex" and "patient", to be taken from DICOM files.
     mask : str or dict, optional
-        Where the finding is: a column of mask images or boxes, or "x,y,w,h". For a concept, {"ulcer": column}.
+        Where the finding is: a column of mask images, run lengths or boxes, or "x,y,w,h". For a concept,
+        {"ulcer": column}.
     where : str, optional
         A filter on the rows, such as "view == 'PA' and age >= 18".
     window, bit_depth : optional
         As in `read_image`, for all the images. By default, one scaling is chosen from the files.
     """
     attributes, concepts, header = ([n] if isinstance(n, str) else list(n) for n in (attributes, concepts, from_header))
-    roles = Roles(image, label, patient, split, attributes, concepts, mask)
+    roles = Roles(
+        image, label if isinstance(label, str) else ",".join(label), patient, split, attributes, concepts, mask
+    )
     labels = {"uncertain": uncertain, "blank": blank, "positive": positive}
     return _table_cohort(
         table, roles, root, header, where=where, seed=seed, window=window, bit_depth=bit_depth, **labels

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Kind', 'Curve', 'OPEN_KINDS', 'MAX_PIXELS', 'CT_RANGE', 'ramp', 'apply_window', 'Scan', 'count_pixels', 'is_dicom',
-           'read_dataset', 'open_dicom']
+           'read_dataset', 'lift_groups', 'open_dicom']
 
 # %% ../../nbs/data/dicom.ipynb #0d028c41
 import io
@@ -88,11 +88,12 @@ def read_dataset(path: Path, pixels: bool = False) -> Any:
     return data
 
 # %% ../../nbs/data/dicom.ipynb #e8327162
-def _lift_groups(data: Any) -> Any:
+def lift_groups(data: Any) -> Any:
+    """`data`, with what its functional groups say of the first frame at the top."""
     for name in ("SharedFunctionalGroupsSequence", "PerFrameFunctionalGroupsSequence"):
         for group in (data.get(name) or [])[:1]:
-            for macro in ("PixelValueTransformationSequence", "FrameVOILUTSequence"):
-                for item in (group.get(macro) or [])[:1]:
+            for macro in ("PixelValueTransformation", "FrameVOILUT", "PixelMeasures", "FrameAnatomy"):
+                for item in (group.get(f"{macro}Sequence") or [])[:1]:
                     data.update({element.tag: element for element in item if not element.is_empty})
     return data
 
@@ -226,7 +227,7 @@ def _grey(path: Path, data: Any) -> np.ndarray:
 # %% ../../nbs/data/dicom.ipynb #a98f9a25
 def open_dicom(path: Path) -> Scan:
     """The scan in a DICOM file."""
-    data = _lift_groups(read_dataset(path))
+    data = lift_groups(read_dataset(path))
     if not (data.get("Rows") and data.get("Columns") and data.get("PhotometricInterpretation")):
         raise ValueError("it holds no picture: it is DICOM of another kind, such as a report or an index")
     pixels = count_pixels(data.Columns, data.Rows, int(_number(data, "NumberOfFrames") or 1))

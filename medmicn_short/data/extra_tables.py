@@ -28,6 +28,7 @@ from medmicn_short.data.rows import (
     other_columns,
     parse_rows,
     read_rows,
+    task_rows,
 )
 from .splits import leaked_copies
 from .tables import read_table
@@ -143,8 +144,10 @@ def _test_cohort(
         if (numeric := pd.api.types.is_numeric_dtype(cohort.table[name])) != pd.api.types.is_numeric_dtype(rows[name]):
             raise InputError(f"'{name}' is numbers in one table and text in the other. Write both alike.")
         rows[name] = rows[name] if numeric else _spelt_as(rows[name], cohort.table[name].dropna().unique())
-    findings = cohort.task, cohort.concepts, roles.label if roles.finding else None
-    masks, unmasked = locate_masks(roles.mask, cells, paths, root, *findings) if roles.mask else (None, [])
+    masks, unmasked = None, list[str]()
+    if roles.mask:
+        own = task_rows(cells[roles.label], paths, cohort.task, cohort.classes[-1])
+        masks, unmasked = locate_masks(roles.mask, cells, paths, root, cohort.task, cohort.concepts, own)
     notes = [type(note)(f"The test table: {note}") for note in notes + found + parsed + unmasked]  # Private stays so
     written = dict(zip(paths, cells[roles.image], strict=True))
     theirs, identifiers = other_columns(cells, paths, roles)

@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 from PIL import ExifTags, Image
 
-from .dicom import is_dicom, read_dataset
+from .dicom import is_dicom, lift_groups, read_dataset
 from .formats import PILLOW_FORMATS
 
 # %% ../../nbs/data/headers.ipynb #d7449def
@@ -29,6 +29,8 @@ DICOM_FIELDS = {
     "Modality": "modality",
     "ViewPosition": "view position",
     "PatientPosition": "patient position",
+    "Laterality": "laterality",
+    "FrameLaterality": "laterality",
     "ImageLaterality": "laterality",
     "ConvolutionKernel": "convolution kernel",
     "DetectorType": "detector type",
@@ -61,7 +63,8 @@ FIELDS = tuple(dict.fromkeys([*FILE_FIELDS, *DICOM_FIELDS.values(), *EXIF_FIELDS
 def _field(read: Callable[[], Any]) -> Any:
     with suppress(Exception):  # the parsers have errors of many kinds
         value = read()
-        value = value[0] if isinstance(value, Sequence) and not isinstance(value, str | bytes) else value
+        if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+            value = ", ".join(value) if isinstance(value[0], str) else value[0]
         if isinstance(value, str):
             return "".join(filter(str.isprintable, value)).strip() or None
         return float(value) if math.isfinite(value) else None
@@ -69,7 +72,7 @@ def _field(read: Callable[[], Any]) -> Any:
 
 
 def _describe_dicom(path: Path) -> dict[str, Any]:
-    data = read_dataset(path)
+    data = lift_groups(read_dataset(path))
     stored = {"Columns": "image width", "Rows": "image height", "BitsStored": "bit depth"}
     stored |= {"PhotometricInterpretation": "colour mode", **DICOM_FIELDS}
     found = {name: value for tag, name in stored.items() if (value := _field(partial(data.get, tag))) is not None}
@@ -119,15 +122,15 @@ def describe_file(path: str | Path) -> dict[str, Any]:
     return {name: value for name, value in found.items() if value is not None}
 
 # %% ../../nbs/data/headers.ipynb #bb9c190b
-_FIELD_BYTES = 32
-PACKED_BYTES = len(FIELDS) * (_FIELD_BYTES + 1)
+PACKED_BYTES = 40 * len(FIELDS)
 _CODES = ("file format", "colour mode", "manufacturer", "device model", "software", "camera orientation", "flash")
 
 
 def pack_description(found: dict[str, Any]) -> np.ndarray:
     """What `describe_file` gave, as uint8 (`PACKED_BYTES`,)."""
-    texts = (value if isinstance(value := found.get(name, ""), str) else f"{value:.8g}" for name in FIELDS)
-    packed = b"\t".join(text.encode()[:_FIELD_BYTES] for text in texts)
+    texts = [value if isinstance(value := found.get(name, ""), str) else f"{value:.8g}" for name in FIELDS]
+    cuts = (b"\t".join(text.encode()[:most] for text in texts) for most in (PACKED_BYTES, 128, 39))
+    packed = next(cut for cut in cuts if len(cut) <= PACKED_BYTES)
     return np.frombuffer(packed.ljust(PACKED_BYTES), "uint8")
 
 

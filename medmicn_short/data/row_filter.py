@@ -12,6 +12,7 @@ import itertools
 import operator
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import pandas as pd
@@ -26,9 +27,9 @@ from medmicn_short.data.cells import (
     parse_ages,
     parse_numbers,
     parse_truth,
-    without_impossible,
 )
 from .tables import find_column
+from .values import without_unknown
 
 # %% ../../nbs/data/row_filter.ipynb #b354efdd
 MAX_FILTER_LENGTH = 10_000
@@ -92,6 +93,9 @@ def _equal(cells: pd.Series, value: object) -> pd.Series:
     if not isinstance(value, str | int):
         raise InputError(f"The filter compares {cells.name} with {value!r}. {_HELP}")
     if value == "":
+        with suppress(InputError):  # numbers that cannot be settled are still filled in
+            if ((numbers := _numbers(cells)).notna() | is_missing(cells)).all():
+                return without_unknown(numbers, cells)[0].isna()
         return is_missing(cells)
     names = one_spelling(pd.concat([cells, pd.Series([str(value)], dtype=object)]), synonyms=True)
     number = parse_numbers(pd.Series([str(value)], dtype=object)).iloc[0]
@@ -108,8 +112,7 @@ def _ordered(cells: pd.Series, value: object) -> pd.Series:
         raise InputError(f"Only numbers and dates such as '2020-12-31' have an order, not {value!r}. Correct `where`.")
     if (odd := values.isna() & ~is_missing(cells)).any():
         raise bad_cells(cells, odd, f"not {kind}, so the filter cannot compare it. Correct or empty these cells.")
-    unit = age_unit(cells.name) if kind == "a number" else None
-    return without_impossible(values, cells, unit)[0] if unit else values
+    return values if isinstance(value, str) else without_unknown(values, cells)[0]
 
 # %% ../../nbs/data/row_filter.ipynb #5197e2d4
 class _Filter:

@@ -128,6 +128,8 @@ def file_rows(path: Path, wanted: Sequence[str], most: int) -> list[list[str]]:
     try:
         if not path.is_file():
             raise InputError("there is no table at this path. Check it.")
+        if path.suffix.lower() in (".npz", ".npy", ".h5", ".hdf5", ".mat", ".pt"):
+            raise InputError("it holds arrays. Write them out as image files, and a table of their names and labels.")
         if path.suffix.lower() == ".parquet":
             table = pd.read_parquet(path)
             return frame_rows(table.reset_index(drop=not any(table.index.names)).head(most))
