@@ -17,6 +17,7 @@ import torch
 from .every_column import audit_every_column
 from .results import Audit, ScoreAudit, wrap_findings
 from ..audit.config import DEFAULT_AUDIT, AuditConfig, audit_steps, means_all
+from ..audit.correction import describe_inputs
 from ..audit.inputs import make_audit_metadata
 from ..audit.pipeline import Findings, Study, design_sweep, prepare_study, run_pipeline
 from ..audit.score_check import check_scores, run_model
@@ -42,25 +43,23 @@ def _check(study: Study, scores: np.ndarray, features: np.ndarray | None, access
     return ScoreAudit(**vars(check))
 
 
-def _audit_own(study: Study, own: ModelAdapter) -> tuple[Findings, ScoreAudit | None]:
+def _audit_own(study: Study, own: ModelAdapter) -> tuple[Findings, ScoreAudit]:
     cohort, design, notes = study.cohort, design_sweep(study), tuple(check_notes(study.cohort))
     begin("Running your model")
     run = run_model(own, cohort.table.image.tolist(), cohort.classes, study.device)
     features = run.features if run.features.shape[1] else None
     subject = make_audit_metadata(cohort, describe_models(study.config.depth, own.title))
     subject = replace(subject, notes=(*notes, *run.notes, *study.cautions), access="model")
-    if run.scores is None:
-        if features is None or design.targets is None:
-            raise InputError(" ".join([run.notes[0], *design.notes]))
-        warning = f"This verdict is NOT about your model. {run.notes[0]}"
-        return run_pipeline(study, design, subject, features, own)._replace(notes=[warning]), None
-    noted = replace(study, cohort=replace(cohort, notes=notes))
+    stored = own.threshold if study.config.threshold is None else None
+    config = study.config if stored is None else study.config.model_copy(update={"threshold": stored})
+    noted = replace(study, cohort=replace(cohort, notes=notes), config=config)
     check = _check(noted, run.scores, None if features is None else run.all_features, "model")
     check = replace(
         check,
         subject=replace(check.subject, notes=(*check.subject.notes, *run.notes)),
         reading=reading_section(own, run, cohort, study.targets),
-        binding={"model": run.model, "scaling": cohort.scaling},
+        why_threshold=check.why_threshold if stored is None else "the one that the model stores",
+        binding={"model": run.model, "scaling": cohort.scaling, "reading": own.record()},
     )
     _ = check.result.test  # it is computed when it is first read, and belongs to this step
     return run_pipeline(study, design, subject, features, own, check.result), check
@@ -168,6 +167,7 @@ def shortcut_test(
     x, design = _rows(x, study), design_sweep(study)
     with plan(audit_steps(study.config, images=False, own=given is not None)):
         check = None if given is None else _check(study, _rows(given, study), x, "embeddings")
+        check = None if check is None else replace(check, binding=describe_inputs(scores, features, cohort))
         subject = make_audit_metadata(study.cohort, "small models trained on the embeddings given, which stay frozen")
         subject = replace(subject, access="embeddings")
         findings = run_pipeline(study, design, subject, torch.tensor(x), check=check.result if check else None)
@@ -239,4 +239,4 @@ def audit_scores(
     record = provenance(settings, digest(given, x, study.cohort.table.to_csv()), study.device, started)
     objects = ["scores", "label", "attribute", *name_objects(patient=patient, features=features, adjust_for=adjust_for)]
     record_call(record, "ms.audit_scores", {"attribute_name": attribute_name, "seed": seed or None, **options}, objects)
-    return replace(check, provenance=record)
+    return replace(check, provenance=record, binding=describe_inputs(scores, features, cohort))

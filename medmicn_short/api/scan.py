@@ -18,7 +18,7 @@ import pandas as pd
 from torch import Tensor
 
 from .configs import ScanConfig, scan_steps
-from .own import Model, open_model
+from .own import Model, open_for_cohort
 from ..audit.config import OwnModelConfig
 from ..audit.inputs import make_targets
 from ..audit.whole_scan import WholeScan, scan_cohort
@@ -129,16 +129,14 @@ class Scan(Report):
 def _scan(cohort: Cohort, model: Model | None, config: ScanConfig, how: dict[str, Any]) -> Scan:
     started, device, size, own = time.perf_counter(), pick_device(config.device), config.image_size, None
     if model is not None:
-        paths, size = cohort.table.image.tolist(), size and int(np.clip(size, 64, 128))
-        own = open_model(
-            model, classes=cohort.classes, scaling=cohort.scaling, images=paths, image_size=config.image_size, **how
-        )
+        size = size and int(np.clip(size, 64, 128))
+        own, cohort = open_for_cohort(model, cohort, image_size=config.image_size, **how)
     elif given := [name for name, value in how.items() if value is not None]:
         raise InputError(f"`{given[0]}` describes your own model. Give the `model` too.")
     spec = describe_backbone(config.backbone, size, config.stage, cohort.crop, cohort.scaling)
     whole, run = scan_cohort(cohort, spec, device, config.seed, own)
     reading = None
-    if own and run and whole.own_model:
+    if own and run:
         tested = whole.cohort.keep(whole.cohort.table.split == "test", "")
         reading = reading_section(own, run, tested, make_targets(tested, "label", None))
     settings = {"dataset": cohort.name, "task": cohort.task, **vars(config), "own": own.title if own else None}

@@ -131,7 +131,29 @@ class OwnModelConfig(Config):
         "own model",
         "The layer whose output is its representation. The default is the input of the last linear layer.",
     )
-    mean: NumberList = option(None, "own model", "The mean that it subtracts from pixels of 0 to 1: 1 or 3 values.")
+    resize: NumberList = option(
+        None,
+        "own model",
+        "Resize the shorter side to this, then crop the centre to `image_size`. Two values are a height and a width. "
+        "By default the image is stretched.",
+    )
+    channel_order: str | None = option(
+        None, "own model", "`rgb`, or `bgr` if it was trained on images as OpenCV reads them.", ["rgb", "bgr"]
+    )
+    per_image: str | None = option(
+        None,
+        "own model",
+        "Scale each image by its own pixels: `z_score` or `min_max`. `mean` and `std` then default to 0 and 1.",
+        ["z_score", "min_max"],
+    )
+    pixel_max: float | None = option(
+        None,
+        "own model",
+        "The value of white before `mean` is subtracted, such as 255. The default is 1, or 255 if `mean` or `std` is "
+        "above 1.",
+        gt=0,
+    )
+    mean: NumberList = option(None, "own model", "The mean that it subtracts from the pixels: 1 or 3 values.")
     std: NumberList = option(None, "own model", "The standard deviation by which it then divides: 1 or 3 values.")
     output: int | None = option(None, "own model", "Which output is the positive class, counted from 0.")
     output_names: NameList = option(None, "own model", "The class that each output stands for, in order.")
@@ -141,6 +163,12 @@ class OwnModelConfig(Config):
         "What makes its outputs probabilities: `softmax`, `sigmoid` or `none`. By default it is inferred, and the "
         "report says how.",
         ["softmax", "sigmoid", "none"],
+    )
+    score: NameList = option(
+        None,
+        "own model",
+        "A column of your own scores for some images, which we reproduce or stop. Blanks are allowed. Of over two "
+        "classes, name a column for each.",
     )
     held_out: str | None = option(
         None,
