@@ -129,15 +129,17 @@ class HeldOut:
 def latent_scores(scores: np.ndarray, columns: np.ndarray, data: HeldOut) -> np.ndarray:
     """Scores (n,) in the same order, on the scale where they are normal given the class and `columns` (n, k)."""
     u, classes = normal_quantiles(scores), np.c_[data.fixed, data.y_true]
+    if not np.ptp(u):
+        return u
     ranks, design = ndtr(u), np.c_[columns, classes]
     inverse = np.linalg.pinv(design, 1e-8)
     for _ in range(15):
         means = design @ (inverse @ u)
-        means /= max((u - means).std(), 0.15 * u.std(), 1e-9)  # a score with no noise would drift apart for ever
+        means /= max((u - means).std(), 0.15 * u.std())  # a score with no noise would drift apart for ever
         counts, edges = np.histogram(means, 100, (means.min() - 0.01, means.max() + 0.01))
         grid = np.linspace(edges[0] - 5, edges[-1] + 5, 200)
         u = np.interp(ranks, ndtr(grid[:, None] - (edges[1:] + edges[:-1]) / 2) @ counts / len(u), grid)
-    return (u - u.mean()) / max(data.residuals(u, np.ones(len(u), bool), classes).std(), 0.15 * u.std(), 1e-9)
+    return (u - u.mean()) / max(data.residuals(u, np.ones(len(u), bool), classes).std(), 0.15 * u.std())
 
 # %% ../../nbs/audit/lean.ipynb #fede63d9
 RIDGE = 0.01  # keeps the logistic regressions of a nearly perfect model finite

@@ -157,16 +157,28 @@ def measure_leans(
     return rows
 
 # %% ../../nbs/audit/model_test.ipynb #d8b1bdde
+def _can_read(features: np.ndarray, columns: np.ndarray, data: HeldOut, seed: int) -> bool:
+    found = probe_correlation(Probe(features, columns, data, seed).predict(), columns, data)
+    return bool(found.value > np.hypot(2**0.5 * (found.value - found.low), norm.isf(ALPHA / 2) * 0.03))
+
+
 def reads_beyond_score(
     scores: np.ndarray, code: int, features: np.ndarray, columns: np.ndarray, data: HeldOut, seed: int
 ) -> bool:
     """Whether `features` show any of `columns` (n, k), among images alike in class and `scores` (n, classes)."""
     own = own_log_odds(scores if data.label is not None else scores[:, [code]], are_probabilities(scores))
-    spline = SplineTransformer(n_knots=4).fit_transform(latent_scores(scores[:, code], columns, data)[:, None])
+    u, everyone = latent_scores(scores[:, code], columns, data), np.ones(len(scores), bool)
+    spline = SplineTransformer(n_knots=4).fit_transform(u[:, None])
     curve = np.c_[spline, (own - own.mean(0)) / (own.std(0) + 1e-12)].T
     alike = replace(data, held=[*curve * data.y_true, *curve * ~data.y_true])
-    found = probe_correlation(Probe(features, columns, alike, seed).predict(), columns, alike)
-    return bool(found.value > np.hypot(2**0.5 * (found.value - found.low), norm.isf(ALPHA / 2) * 0.03))
+    pull = data.weights * data.residuals(u, everyone, data.nuisance)
+    blend = columns * (pull @ data.y_true) - np.outer(data.y_true, pull @ columns)
+    pooled = HeldOut(
+        data.patient % 2 == 0, data.patient, data.confounders
+    )  # halves that are alike, so no class is held
+    return _can_read(features, columns, alike, seed) and _can_read(
+        features, blend / (blend.std(0) + 1e-12), pooled, seed
+    )
 
 # %% ../../nbs/audit/model_test.ipynb #cd9b7fcb
 NEAR_CHANCE = 0.55
