@@ -154,3 +154,9 @@ def test_a_sweep_says_that_it_can_resume_when_its_scheduler_dies(start, tmp_path
         scheduler.kill()
         with pytest.raises(ms.InputError, match="scheduler .* has stopped. The run can resume"):
             sweep.result()
+
+
+def test_a_scheduler_without_the_package_is_refused(queue, monkeypatch):
+    monkeypatch.setattr("medmicn_short.training.distributed.find_spec", {}.get)
+    with pytest.raises(ms.InputError, match="not installed for the Dask scheduler"):
+        next(on_cluster(max, 0, [1], queue.scheduler_address))

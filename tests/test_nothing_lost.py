@@ -65,6 +65,21 @@ def test_an_earlier_run_is_set_aside_whole_and_still_opens(tmp_path, clinic, sha
     )
 
 
+def test_an_earlier_batch_is_set_aside_with_its_audits(tmp_path, monkeypatch):
+    def fail(_, notebook, parameters):
+        notebook.parent.mkdir()
+        notebook.write_text(parameters["attribute"])
+        raise ms.InputError("It failed.")
+
+    monkeypatch.setattr("medmicn_short.api.batch.run_report", fail)
+    command = ["audit", "phantom", "--attribute", "age", "sex", "--out-dir", str(tmp_path)]
+    main(command)
+    before = files_in(tmp_path)
+    main(command)
+    (aside,) = tmp_path.glob("set_aside/*")
+    assert files_in(aside) == before and len(list(aside.glob("*/out.ipynb"))) == 2
+
+
 def test_a_small_group_is_not_named_and_the_others_are(tmp_path, clinic):
     report = ms.fairness_report(
         clinic.score, clinic.label, clinic[["country", "sex"]], clinic.patient, stratify_by="country"
@@ -83,7 +98,17 @@ def test_an_identifier_is_not_shown_though_it_was_said_not_to_be_the_patient(tmp
     assert not found_in(tmp_path / "out", set(codes))
 
 
-@pytest.mark.usefixtures("brief_sweeps", "few_patterns")
+@pytest.mark.usefixtures("blank_figures")
+def test_a_small_group_that_is_a_number_is_not_named(tmp_path, clinic):
+    site = pd.Series(np.where(clinic.patient < 7, 81 + clinic.patient, 1 + clinic.patient % 2), name="site")
+    audit = ms.audit_scores(clinic.score, clinic.label, site, clinic.patient, attribute_kind="categorical")
+    audit.save(tmp_path / "out", shareable=True)
+    groups = json.loads((tmp_path / "out/summary.json").read_text())["attribute"]["groups"]
+    assert groups == ["1", "2", *(f"unnamed group {number}" for number in range(1, 8))]
+    assert not found_in(tmp_path / "out", ["site:? 8[1-7]", '"8[1-7]"'])
+
+
+@pytest.mark.usefixtures("brief_sweeps", "few_patterns", "blank_figures")
 @pytest.mark.parametrize("kind", ["sweep", "scan", "classifier"])
 def test_no_report_on_images_names_a_patient(tmp_path, kind):
     table = ms.load_cohort("phantom", patients=120).table

@@ -74,7 +74,7 @@ class Candidates:
     notes: tuple[str, ...] = ()
 
 # %% ../../nbs/audit/candidates.ipynb #be677686
-SURVEY_VERSION = 2  # raise it when a measure or the grid changes
+SURVEY_VERSION = 3  # raise it when a measure or the grid changes
 _RECORD = (4 * (len(MEASURES) + 3 * QUANTILES), THUMBNAIL**2, PACKED_BYTES)  # the bytes of each part
 
 

@@ -85,7 +85,7 @@ def _close(path: Path) -> int:
 
 
 def _close_folders(root: Path) -> None:
-    ours = {*_entries(root), root / _IN_USE}
+    ours = {*_entries(root), root / _IN_USE, *([] if setting("cache") else [root])}
     for folder in [*filter(Path.is_dir, (root / kind for kind in _KINDS)), root]:
         ours |= {folder} if ours.issuperset(folder.iterdir()) else set()
     for path in ours:

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from ..data.attribute import Attribute, usual_kind
 from ..data.cohort import Cohort
 from ..data.description import LEAST_NAMED, as_names, might_identify, public_groups
-from ..metrics.subgroups import CROSS
+from ..metrics.subgroups import BANDS, CROSS
 from .shareable import LEFT_OUT, UNNAMED
 
 # %% ../../nbs/report/anonymous.ipynb #cf18f33e
@@ -60,7 +60,9 @@ class Anonymiser:
         self.allowed: set[str] = set()
         self.identifiers: set[str] = set()  # the columns
         parts = list(_parts(results))
-        for values, patient in (pair for part in parts for pair in _columns(part)):
+        coded = {part.name for part in parts if isinstance(part, Attribute) and len(part.groups) > BANDS}
+        for column, patient in (pair for part in parts for pair in _columns(part)):
+            values = as_names(column) if column.name in coded else column  # the user may take numbers as groups
             name, named = str(values.name), public_groups(values, patient)
             self.identifiers |= {name} if might_identify(values, patient) else set()
             self.hidden[name] |= (
