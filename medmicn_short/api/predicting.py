@@ -46,10 +46,11 @@ def write_predictions(model: Classifier, images: pd.DataFrame, out: Path, cards:
     earlier = [path for path in cards.glob("*") if re.fullmatch(r"card_\d+(_\w{8})?\.html", path.name)] if cards else []
     aside = set_aside(out, *earlier)
     if cards:
+        threshold = threshold_sentences(model.origin.risks, list(titles.values()))[:1]
         table["card"] = [f"card_{n}_{file_digest(path)[:4].hex()}.html" for n, path in enumerate(images.path, 1)]
         for row in track(list(table.itertuples()), "Drawing cards"):
             card = model.explain(images.path[row.Index])
-            page = Section(headline(card, titles), [f"The image is {row.image}", card.plot, RESEARCH_USE])
+            page = Section(headline(card, titles), [*threshold, f"The image is {row.image}", card.plot, RESEARCH_USE])
             write_text(cards / row.card, page_html(row.image, [page]))
     write_csv(out, table)
     return [*_remarks(model, table, titles), *([f"What was there before is now in {aside}"] if aside else [])]

@@ -95,7 +95,7 @@ def reason(rule: str | None, holds: bool, decisive: Sequence[Sequence[str]], rul
     if not decisive:
         return f". The answer would be the same without the rule that holds: {rule}"
     if len(decisive[0]) > 1:
-        return f". No one rule decides it. It would change only without all of these: {'; '.join(decisive[0])}"
+        return f". No one rule decides it. To change it, take away all of these: {'; '.join(decisive[0])}"
     return ", because " + ", and because ".join(words for (words,) in decisive)
 
 

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort
-from ..data.description import CohortRecord, record_cohort
+from ..data.description import CohortRecord, might_identify, record_cohort
 from ..metrics.cohort_subgroups import tabulate_subgroups
 from ..metrics.error_tests import MIN_PATIENTS
 from ..metrics.intervals import rate_interval
@@ -79,6 +79,7 @@ def record_results(
         groups = tabulate_subgroups(cohort, test, y_proba.T, y_pred, FairnessOptions())[0]
     single = groups[groups.attribute.isin(["all", *cohort.attributes])]
     shown = (single.patients >= MIN_PATIENTS) | (single.attribute == "all")
+    shown &= ~single.attribute.isin([name for name in cohort.attributes if might_identify(table[name], table.patient)])
     right = np.array(cohort.classes)[y_pred] == table.label.to_numpy()
     return ResultRecord(
         data=record_cohort(cohort),
