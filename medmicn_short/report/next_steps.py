@@ -58,11 +58,11 @@ def more_patients(test: Targets, otherwise: str = "") -> Step:
     name, groups, again = test.attribute.name, test.attribute.groups, "Then run it again:"
     if too_few_patients(test, groups=False):
         return Step(f"Add patients: each class needs {MIN_PATIENTS} to test, and 100 are far better. {again}", {})
-    sizes = pd.crosstab(test.label, test.attribute.values, test.patient, aggfunc="nunique").fillna(0)
-    sizes = sizes[sizes.sum(axis=1) >= MIN_PATIENTS]
-    outside = sizes.sum(axis=1) - sizes.max(axis=1)  # each class's patients outside its largest group
     if not (groups and too_few_patients(test)):
         return Step(f"Add patients who share a diagnosis and differ in {name}. {again}", {})
+    sizes = pd.crosstab(1 * test.label, test.attribute.values, test.patient, aggfunc="nunique").fillna(0)
+    sizes = sizes[sizes.sum(axis=1) >= MIN_PATIENTS]
+    outside = sizes.sum(axis=1) - sizes.max(axis=1)  # each class's patients outside its largest group
     if (outside >= MIN_PATIENTS // 2).sum() >= 2:
         return Step(f"Merge the small groups of {name} in your table, or add patients to them. {again}", {})
     code = int(outside.idxmin())
