@@ -35,6 +35,12 @@ pytest_plugins = ["runs"]
 ROOT = Path(__file__).resolve().parents[1]
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_key(tmp_path_factory):
+    """The key of the patients' hashes is not the developer's. All of xdist's processes share one."""
+    os.environ.setdefault("MEDMICN_KEY_FILE", str(tmp_path_factory.getbasetemp().parent / "key"))
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data and awkward inputs beside the repository."""

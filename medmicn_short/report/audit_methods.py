@@ -182,6 +182,9 @@ def lean_sentences(check: ScoreCheck) -> list[str]:
         f"The lean was adjusted for {join_words(confounders)}." * bool(confounders),
         f"A linear probe, cross-fitted by patient in {FOLDS} folds, read {attribute.name} from the model's features."
         * (result.test.probe is not None),
+        "A shortcut also needed the features to show the attribute among images with the same label and score."
+        if result.features is not None
+        else "",
         "We corrected the score by subtracting part of the probe's reading, and measured the correction on patients "
         "who did not fit it." * (result.comparison is not None),
         f"A score of {result.threshold:.3g} or more was a positive prediction{chosen}." * (not result.targets.classes),

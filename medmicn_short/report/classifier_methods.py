@@ -159,10 +159,14 @@ def classifier_methods(
 ) -> Section:
     """The methods of a model's test on `cohort`, in which the errors of the `tested` attributes were compared."""
     seen = sum(result.seen_patients for result in origin.results if result.data_hash == record["data_hash"])
+    point = origin.risks.operating_point if origin.risks else None
+    decision = "the likeliest class as the prediction"
+    if point:
+        decision = f"a calibrated probability of {point.threshold:.3g} or more as a positive prediction"
     sentences = [
         *_cohort_sentences(origin, cohort, record["data_hash"]),
         *model_sentences(design, spec, origin),
-        "Accuracy and AUC were measured on the test patients, with the likeliest class as the prediction.",
+        f"Accuracy and AUC were measured on the test patients, with {decision}.",
         f"Of those patients, {seen:,} may have been used to train or validate the model." * bool(seen),
         *subgroup_sentences(tested, FairnessOptions()),
         f"{saliency_source(design)}, and were compared with those of a model with scrambled weights (Adebayo et al., "

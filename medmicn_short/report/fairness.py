@@ -16,7 +16,16 @@ from ..core.errors import format_list
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort, class_titles
 from ..metrics.harm import Harm, find_harm
-from .answers import FOUND, HARMED, MISREAD, NEXT, SURE, Findings, rank_attributes
+from medmicn_short.report.answers import (
+    FOUND,
+    HARMED,
+    MISREAD,
+    NEXT,
+    SURE,
+    Findings,
+    rank_attributes,
+    true_sign_caution,
+)
 from .commands import Call
 from .groups import Subgroups
 from .harm import harm_answer, harm_plot
@@ -48,15 +57,17 @@ def score_notes(scores: np.ndarray, auc_high: float) -> list[str]:
     return [note for note, applies in [(unbounded, low < 0 or high > 1), (_BACKWARDS, auc_high < 0.5)] if applies]
 
 # %% ../../nbs/report/fairness.ipynb #7b9eaebe
-def _finding(subgroups: Subgroups, checks: Mapping[str, ModelCheck], basis: str) -> str:
+def _finding(subgroups: Subgroups, checks: Mapping[str, ModelCheck], basis: str, disease: str) -> str:
     findings, told = subgroups.findings, [basis]
+    leaning = [name for name, one in checks.items() if one.test.verdict == "shortcut"]
     groups = {
         "Its errors depend on {}.": [name for name in findings if findings[name]["unfair"]],
         "No dependence was shown on {}.": [name for name in rank_attributes(findings) if not findings[name]["unfair"]],
         "We could not judge {}.": [name for name in findings if findings[name]["unfair"] is None],
-        "Its scores follow {} as a shortcut would.": [n for n, one in checks.items() if one.test.verdict == "shortcut"],
+        "Its scores follow {} as a shortcut would.": leaning,
     }
     told += [sentence.format(format_list(names, 6)) for sentence, names in groups.items() if names]
+    told += [caution for name in leaning if (caution := true_sign_caution(name, disease))][:2]
     if adjusted := subgroups.questions.confounders:
         told.append(f"The tests compare patients alike in {format_list(adjusted)}.")
         alone = [name for name, one in findings.items() if not one["unfair"] and (one["unadjusted"] or one)["unfair"]]
@@ -92,7 +103,7 @@ def _next_step(subgroups: Subgroups, check: ModelCheck) -> Step:
         threshold = float(np.quantile(np.unique(check.scores[:, 1]), 0.8, method="higher"))
         return Step("Give your clinical threshold. This one flags the highest scores:", {"threshold": threshold})
     if not (ranked := rank_attributes(findings)):
-        return more_patients(findings[name]["reason"], name)
+        return more_patients(check.targets[check.tested])
     unfair = bool(findings[name]["unfair"])
     if unfair and len(ranked) > 1 and not asked.confounders:
         advice = f"See whether the gap by {name} remains among patients alike in {format_list(ranked[1:4])}:"
@@ -112,7 +123,7 @@ def fairness_answers(
     harm, unfair = _harm(checks[lead]), findings[lead]["unfair"]
     second = [harm_answer(_harm(checks[name]), disease)[0] for name in rest[:1] if findings[name]["unfair"]]
     questions: dict[str, Sequence[Block]] = {
-        FOUND: [*cautions, _finding(subgroups, checks, basis)],
+        FOUND: [*cautions, _finding(subgroups, checks, basis, disease)],
         SURE: [_sureness(findings)],
         HARMED: [MISREAD]
         if _BACKWARDS in cautions
