@@ -52,6 +52,7 @@ def test_a_site_in_the_middle_of_the_codes_is_found():
         ("Chart No.", PERSON),
         ("x", [f"RX{900 + 13 * person}" for person in PERSON]),
         ("who", PERSON),
+        ("hospital_id", 10_000 + PERSON),
         ("kennung", 7_000_000 + 991 * PERSON),
     ],
 )
@@ -73,6 +74,7 @@ def test_sites_devices_ages_and_dates_are_not_patients(load):
         "DeviceSerialNumber": 880_000 + WARD,
         "taken": 20200101 + PERSON % 28,
         "seen": pd.Timestamp("2021-03-01") + pd.to_timedelta(PERSON, "D"),
+        "weight of patient": 50 + WARD,
         "weight": 50 + PERSON,
         "x": WARD,
     }
@@ -115,6 +117,14 @@ def test_a_filter_reads_cells_as_the_cohort_does(where, kept, load):
     columns = {"skin": [-1, 1, 2, 999, 4, 6], "smoker": ["Y", "N", "", "Y", "N", "N"], "treated": ["", "Y", *[""] * 4]}
     table = TABLE[:12].assign(label=ROWS[:12] // 6, **{name: cells * 2 for name, cells in columns.items()})
     assert load(table, where=where).names().tolist() == TABLE.image[[*kept, *(row + 6 for row in kept)]].tolist()
+
+
+def test_a_filter_reads_dates_that_are_clear(load):
+    days = pd.date_range("2020-03-01", periods=len(TABLE))
+    for form in ("%Y-%m-%d %H:%M", "%d.%m.%Y", "%m/%d/%Y", "%Y%m%d"):
+        assert len(load(TABLE.assign(seen=days.strftime(form)), where="seen < '2020-04-01'")) == 31
+    with pytest.raises(ms.InputError, match="day or the month"):
+        load(TABLE.assign(seen="01/02/2020"), where="seen < '2020-04-01'")
 
 
 @pytest.mark.parametrize(("where", "count"), [("skin_tone <= 2", 60), ("skin_tone != -1", 90)])

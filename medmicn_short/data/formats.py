@@ -132,7 +132,7 @@ def read_frame(path: str | Path) -> tuple[int, int, int]:
         if is_dicom(opened.read(132)):
             return (data := read_dataset(file)).Columns, data.Rows, 1
         with suppress(UnidentifiedImageError), Image.open(file, formats=PILLOW_FORMATS) as image:
-            orientation = turn if (turn := image.getexif().get(_ORIENTATION)) in range(2, 9) else 1
+            orientation = turn if (turn := image.getexif().get(_ORIENTATION, 1)) in range(2, 9) else 1
             sideways = orientation > 4 and image.format != "TIFF"  # Pillow gives a TIFF's upright size
             return (image.height, image.width, orientation) if sideways else (*image.size, orientation)
         height, width = open_scan(file).load().shape[:2]

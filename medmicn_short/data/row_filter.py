@@ -102,10 +102,21 @@ def _equal(cells: pd.Series, value: object) -> pd.Series:
     return (names.iloc[:-1] == names.iloc[-1]) | cells.isin([f"{value}.0"] if pd.notna(number) else [])
 
 
+def _dates(cells: pd.Series) -> pd.Series:
+    """Dates as text such as 2020-12-31, in the one form that fits most cells; NaN where it does not."""
+    days = cells.str.replace(r"[T ]\d\d?:.*", "", regex=True)
+    forms = ["%Y-%m-%d", "%Y/%m/%d", "%Y%m%d", "%d.%m.%Y", "%d/%m/%Y", "%m/%d/%Y", "%d %b %Y", "%d-%b-%Y"]
+    readings = [pd.to_datetime(days, format=form, errors="coerce") for form in forms]
+    best, second, *_ = sorted(readings, key=lambda dates: -dates.count())
+    if second.count() == best.count() > 0 and not second.equals(best):
+        raise bad_cells(cells, best.notna(), "either the day or the month may come first. Write dates as 2020-12-31.")
+    return best.dt.strftime("%Y-%m-%d")
+
+
 def _ordered(cells: pd.Series, value: object) -> pd.Series:
     """`cells` in a form that can be above or below `value`; NaN where they are unknown."""
     if isinstance(value, str) and re.fullmatch(_DATE, value):
-        values, kind = cells.str.extract(f"^({_DATE})")[0], "a date such as 2020-12-31"
+        values, kind = _dates(cells), "a date such as 2020-12-31"
     elif isinstance(value, int | float):
         values, kind = _numbers(cells), "a number"
     else:

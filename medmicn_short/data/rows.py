@@ -73,9 +73,11 @@ def patient_column(cells: pd.DataFrame, taken: Collection[str] = ()) -> str | No
     return min(people or parts, key=lambda name: cells[name].nunique() + is_missing(cells[name]).sum(), default=None)
 
 # %% ../../nbs/data/rows.ipynb #3f913afb
-_RECORD = r"(hosp(ital)?|clinic|unit|chart|record|file|health|insurance|ur) ?(no|nr|num|number|nummer)\b"
-_RECORD += r"|\b(patient|subject|person|donor)s? ?(id|no|nr|num|number|code|ref|name)?$|\b(mrn|urn|nhs|ssn|surname)\b"
+_RECORD = r"\b(hosp(ital)?|clinic|unit|chart|record|file|health|insurance|ur) ?(no|nr|num|number|nummer)\b"
+_RECORD += r"|\b(patient|subject|person|donor) ?(id|no|nr|num|number|code|ref|name)\b|^(donor|chart|record)$"
+_RECORD += r"|\b(mrn|urn|uhid|nhs|ssn|surname|medical record)\b"
 _LONG_CODE = r"(?i)[a-z]{1,8}[-_ /]?\d[-/\d]{2,}[a-z]?|\d{5,}|\d+([-/ ]\d+)+|(?=.*\d)[0-9a-f-]{8,}|\d+(\.\d+){4,}"
+_LONG_CODE += r"|(p|pt|pat|patient|sub|subj|subject|case)[-_ ]?\d+"
 _SHORT_CODE = r"(?i)[a-z]{1,8}[-_ ]?\d+"
 _DATE = r"(19|20)\d\d([-/]?[01]\d([-/]?[0-3]\d)?)?|\d\d?[-/]\d\d?([-/]\d{2,4})?|\d{4}-\d{1,4}-\d\d?"
 
@@ -114,6 +116,8 @@ def looks_like_patient(cells: pd.DataFrame, name: str, label: str) -> bool:
     long = values.str.fullmatch(_LONG_CODE).mean() > 0.9 and not values.str.fullmatch(_DATE).all()
     if _is_named(name, _PERSON) or re.search(_RECORD, name_words(name)):
         return bool(long) or _groups_rows(known)
+    if re.fullmatch(r"(hosp(ital)?|clinic) ?(id|code|ref)", name_words(name)) and any(map(age_unit, cells.columns)):
+        return _groups_rows(known) and all(_traits_agree(cells.loc[known.index], known) or [False])
     if not _groups_rows(known) or age_unit(name) or name_says(name, SOURCES, KINDS, AMOUNTS, "serial|version|instance"):
         return False
     if re.search(rf"\b({_ID}|ref)$|^(case|lesion|name)$", name_words(name)):
@@ -127,7 +131,8 @@ def looks_like_patient(cells: pd.DataFrame, name: str, label: str) -> bool:
     if not values.str.fullmatch(r"\d+(\.0)?").all():
         return False
     serial = numbers.max() - numbers.min() < 1.2 * len(values)
-    evidence = traits or [label in cells and _agree(_codes(rows[label]), known)]
+    together = numbers.min() <= 1 and (known != known.shift()).sum() == len(values)
+    evidence = traits or [together or (label in cells and _agree(_codes(rows[label]), known))]
     return bool((long and values.str.len().nunique() <= 2) or ((serial or numbers.min() >= 1000) and all(evidence)))
 
 # %% ../../nbs/data/rows.ipynb #7ca7f18f
