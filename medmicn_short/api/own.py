@@ -144,7 +144,7 @@ def open_model(
     `classes`, `scaling` and the paths of the `images` are the cohort's.
     """
     config = OwnModelConfig.from_keywords(options).with_choices()
-    steps = {name: getattr(config, name, image_size) for name in STEPS}
+    steps: dict[str, Any] = {name: getattr(config, name, image_size) for name in STEPS}
     preparation = Preparation(preprocess, scaling=scaling, example=next(iter(images), None), **steps)
     own = _adapt(model, config.layer, weights, preparation)
     if isinstance(own, Classifier):

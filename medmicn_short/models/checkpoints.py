@@ -184,7 +184,7 @@ def _entries(saved: Mapping[Any, Any]) -> Iterator[tuple[str, Any]]:
 
 def _class_names(value: Any) -> tuple[str, ...] | None:
     if isinstance(value, Mapping):
-        by_place = {at: name for name, at in value.items() if isinstance(at, int)} or value
+        by_place: Mapping[Any, Any] = {at: name for name, at in value.items() if isinstance(at, int)} or value
         value = [by_place.get(at, by_place.get(str(at))) for at in range(len(value))]
     named = isinstance(value, list) and value and all(type(name) in (str, int) for name in value)
     return tuple(map(str, value)) if named and len(set(value)) == len(value) and "?" not in value else None
