@@ -24,7 +24,7 @@ class _FurtherOptions(Config):
     )
     lambda_mask: float = option(0.1, "training", "The weight of the loss that teaches the maps.", ge=0)
     sensitivity: float | None = option(
-        None, "use", "Store a threshold that finds this share of the positive class, such as 0.95.", gt=0, lt=1
+        None, "use", "Set the threshold so that it finds this share of the positive class, such as 0.95.", gt=0, lt=1
     )
     specificity: float | None = option(None, "use", "Or one that clears this share of the other class.", gt=0, lt=1)
 

@@ -63,7 +63,8 @@ class Head(nn.Module):
         """`forward` for any number of images, a batch at a time and without gradients."""
         batches = torch.arange(len(f)).split(512)
         parts = [vars(self(f[rows], None if imposed is None else imposed[rows])) for rows in batches]
-        return Output(**{k: torch.cat([part[k] for part in parts]) for k, v in parts[0].items() if v is not None})
+        joined = {k: torch.cat([part[k] for part in parts]) for k, v in parts[0].items() if v is not None}
+        return Output(**joined, answers=None)
 
     def penalty(self) -> Tensor | float:
         """What the head adds to the loss."""
