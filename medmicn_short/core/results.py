@@ -34,7 +34,7 @@ class Manifest(BaseModel):
 
     format_version: int = MANIFEST_FORMAT
     shareable: bool = False
-    name: str = Field("", pattern=r"^(\d[\w.-]*)?$")
+    name: str = Field(default="", pattern=r"^(\d[\w.-]*)?$")
     files: dict[str, str] = {}
 
     @field_validator("files")

@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import is_dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -161,5 +162,6 @@ class Anonymiser:
         audited = vars(value).get("summary", {}).get("attribute", {}).get("name", column)
         vars(public := copy.copy(value)).update({name: self.copy(item, audited, name) for name, item in held.items()})
         for name in {"sections", "summary", "tables", "_public"} & {*vars(public)}:
-            del vars(public)[name]
+            if isinstance(getattr(type(value), name, None), cached_property):
+                del vars(public)[name]
         return public
