@@ -46,7 +46,6 @@ from medmicn_short.models.external import (
 from ..models.outputs import settle_on_noise
 from ..report.commands import name_objects, record_call
 from ..training.features import weights_digest
-from ..training.saving import overlap_notes
 
 # %% ../../nbs/api/own.ipynb #1a4bd754
 Model: TypeAlias = nn.Module | Classifier | str | Path | Callable[[Any], Any]
@@ -64,8 +63,7 @@ def _ours(model: Classifier, classes: Sequence[str], layer: str | None) -> Model
     own.activation, own.output_names, own.calibration = "softmax", model.classes, model.calibration
     if model.threshold is not None:
         own.threshold = model.threshold if output else float(np.nextafter(1 - model.threshold, 1))
-    record, own.trained_on = model.origin.patients, model.origin.dataset
-    own.seen, own.notes = record if record and record.checkable else None, tuple(overlap_notes(record))
+    own.seen, own.trained_on = model.origin.patients, model.origin.dataset
     return own
 
 
@@ -154,7 +152,7 @@ def open_model(
             )
         classifier, notes = reading_images(own, scaling, list(images))
         own = _ours(classifier, classes or classifier.classes, config.layer)
-        own.notes += tuple(notes)
+        own.notes = tuple(notes)
     else:
         own.output, own.activation = config.output, config.activation or own.activation
     if config.output_names is not None:
