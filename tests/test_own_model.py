@@ -9,7 +9,6 @@ import torch
 from conftest import ROOT
 from PIL import Image, ImageDraw
 from runs import summary_of
-from scipy.special import expit
 from sklearn.linear_model import RidgeClassifier
 from torch import nn
 
@@ -54,7 +53,7 @@ def test_the_audit_and_the_fairness_report_give_one_table():
     audit = ms.audit_cohort(cohort, image_size=32, n_scales=3, n_seeds=1, cross_fit=False)
     test = cohort.table.split == "test"
     scores, people = audit.predictions.score[test], cohort.table[test]
-    threshold = expit(audit.evidence.baseline.threshold)
+    threshold = audit.predictions.score[audit.predictions.predicted == "1"].min()
     report = ms.fairness_report(scores, people.label, people[["age", "sex"]], people.patient, threshold)
     pd.testing.assert_frame_equal(report.groups, audit.tables["groups"], atol=1e-5)
 
