@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..audit.config import DEFAULT_AUDIT, OwnModelConfig
+from ..audit.config import DEFAULT_AUDIT
 from ..audit.inputs import with_folds
 from ..audit.model_check import ModelCheck
 from ..audit.model_test import NO_SKILL, REVERSED
@@ -244,17 +244,16 @@ def settle_model(check: ModelCheck, call: Call | None) -> list[Block]:
 def _apply_correction(call: Call) -> Command:
     if not _on_images(call):
         return Command(f"audit{'.check' * (call.name == 'ms.shortcut_test')}.correct(scores, features)")
-    fed = {name: call.options[name] for name in ["image_size", *OwnModelConfig.model_fields] if name in call.options}
     if call.in_python:
-        given = [one for one in call.objects if one.partition("=")[0] in ("weights", "preprocess", "mean", "std")]
-        return Call("ms.predict_corrected", fed, ["audit.check.correction", "model", "paths", *given]).command()
+        given = [one for one in call.objects if one.partition("=")[0] in ("weights", "preprocess")]
+        return Call("ms.predict_corrected", {}, ["audit.check.correction", "model", "paths", *given]).command()
     backbone, weights = _options(call)["backbone"], call.options["checkpoint"]
     file = Path(call.options["out_dir"], "correction.json").as_posix()
     named = (
         [repr(file), repr(backbone), "paths", f"weights={weights!r}"],
         ["correction", repr(backbone), "paths", "weights=weights"],
     )
-    return Command(*(f"import medmicn_short as ms\n{Call('ms.predict_corrected', fed, one).text()}" for one in named))
+    return Command(*(f"import medmicn_short as ms\n{Call('ms.predict_corrected', {}, one).text()}" for one in named))
 
 # %% ../../nbs/report/next_steps.ipynb #71dfa501
 def after_model(check: ModelCheck, disease: str, call: Call | None, others: Sequence[str] = ()) -> list[Block]:
