@@ -96,8 +96,6 @@ def _run_own(cohort: Cohort, own: ModelAdapter, device: torch.device) -> tuple[C
     if not (test := held.table.split == "test").any():
         raise InputError("No row has the split `test`, so your model cannot be tested. Mark its held-out patients.")
     run = run_model(own, held.table.image[test].tolist(), held.classes, device)
-    if run.scores is None:
-        return cohort, run, [f"This scan is NOT about your model, but about a baseline of ours. {run.notes[0]}"]
     return held, run, cautions
 
 
@@ -109,7 +107,6 @@ def scan_cohort(
     if own:
         begin("Running your model")
         cohort, run, cautions = _run_own(cohort, own, device)
-    if run and run.scores is not None:
         test = (cohort.table.split == "test").to_numpy()
         scores, features = _spread(run.scores, test, np.nan), _spread(run.all_features, test, 0)
     begin("Measuring every image")
