@@ -98,6 +98,15 @@ def test_a_correction_refuses_another_kind_of_score_and_another_order_of_feature
             correction.correct(right, x[:, ::-1])
 
 
+def test_reordered_features_are_refused_though_they_hardly_foretell_the_score():
+    ill, old, x, clarity = patients(0)
+    logits, features = clarity * x[:, 0] + 0.7 * old, x[:, 1:] + np.outer(old, 3 * np.eye(7)[0])
+    correction = ms.audit_scores(logits, ill, years(old), features=features).correction
+    assert len(correction.correct(logits[old > 1], features[old > 1])) == (old > 1).sum()
+    with pytest.raises(ms.InputError, match="same order"):
+        correction.correct(logits, features[:, ::-1])
+
+
 def test_an_image_is_corrected_alike_alone_and_in_a_batch(leaning):
     logits, x, run = leaning
     columns = np.c_[np.full(len(x), 0.2), logits + 0.2]

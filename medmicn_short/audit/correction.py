@@ -81,9 +81,10 @@ class ScoreReading(BaseModel):
     miss: float
     spread: float  # the standard deviation of what is foretold
     span: tuple[float, float]  # scores may saturate, so log odds are compared only within this range
+    moments: list[list[float]] = []  # each feature's mean, and each one's standard deviation
 
     @staticmethod
-    def fit(log_odds: np.ndarray, probe: Probe) -> "ScoreReading":
+    def fit(log_odds: np.ndarray, features: np.ndarray, probe: Probe) -> "ScoreReading":
         rows, left = np.flatnonzero(probe.fold > 0), probe.fold == 0
         rows = rows[:: 1 + len(rows) // 4096]
         ridge = RidgeCV(np.geomspace(1e-3, 1e5, 9)).fit(probe.x[rows].astype(float), log_odds[rows])
@@ -94,6 +95,7 @@ class ScoreReading(BaseModel):
             miss=max(np.sqrt(np.mean((log_odds[left] - told) ** 2)), 0.02 * log_odds.std()),
             spread=told.std(),
             span=(log_odds.min(), log_odds.max()),
+            moments=[features.mean(0).tolist(), features.std(0).tolist()],
         )
 
     def misses(self, log_odds: np.ndarray, features: np.ndarray) -> np.ndarray:
@@ -105,6 +107,14 @@ class ScoreReading(BaseModel):
         for_probabilities = (fits[1] - np.log((scores * (1 - scores)).clip(0.01)) - fits[0]).sum()
         return bool((-for_probabilities if probabilities else for_probabilities) > np.log(100))
 
+    def are_shuffled(self, features: np.ndarray) -> bool:
+        """Whether the columns differ from their old selves as from any other, and match them once both are sorted."""
+        for then, now in zip(np.array(self.moments), (features.mean(0), features.std(0)), strict=False):
+            moved, chance = np.mean((now - then) ** 2), np.mean(np.square(self.moments[1])) / len(features)
+            if moved > max(25 * chance, then.var(), 10 * np.mean((np.sort(now) - np.sort(then)) ** 2)):
+                return True
+        return False
+
     def disagrees(self, log_odds: np.ndarray, features: np.ndarray) -> bool:
         """Whether these features do not go with these scores. Another hospital may move all the misses alike."""
         misses, root = self.misses(log_odds, features), len(log_odds) ** 0.5
@@ -113,7 +123,7 @@ class ScoreReading(BaseModel):
             excess = (misses - misses.mean()) ** 2 - (log_odds - log_odds.mean()) ** 2
             if excess.mean() - 4 * excess.std() / root > 0.3 * self.spread**2:
                 return True
-        return bool(np.median(abs(misses)) > (2 + 6 / root) * self.miss)
+        return self.are_shuffled(features) or bool(np.median(abs(misses)) > (2 + 6 / root) * self.miss)
 
 # %% ../../nbs/audit/correction.ipynb #e3d73e44
 CORRECTION_FORMAT = 2
@@ -282,7 +292,7 @@ def fit_correction(
             rows, part = probe.fold == index, fit_class(scores[:, code], probe, other_folds(index), removed)
             log_odds[rows] = part.log_odds(scores[rows, code], features[rows])
     bounded = are_probabilities(scores[:, -1])
-    foretold = ScoreReading.fit(own_log_odds(scores[:, -1], bounded), probe)
+    foretold = ScoreReading.fit(own_log_odds(scores[:, -1], bounded), features, probe)
     correction = Correction(
         attribute=targets.attribute.name, classes=tuple(classes), probabilities=bounded, parts=parts, foretold=foretold
     )
