@@ -618,6 +618,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'medmicn_short/audit/correction.py'),
                                                 'medmicn_short.audit.correction.ScoreReading': ( 'audit/correction.html#scorereading',
                                                                                                  'medmicn_short/audit/correction.py'),
+                                                'medmicn_short.audit.correction.ScoreReading.are_shuffled': ( 'audit/correction.html#scorereading.are_shuffled',
+                                                                                                              'medmicn_short/audit/correction.py'),
                                                 'medmicn_short.audit.correction.ScoreReading.disagrees': ( 'audit/correction.html#scorereading.disagrees',
                                                                                                            'medmicn_short/audit/correction.py'),
                                                 'medmicn_short.audit.correction.ScoreReading.fit': ( 'audit/correction.html#scorereading.fit',

@@ -41,7 +41,10 @@ def classifier():
     cohort = phantom()
     model = ms.train_classifier(cohort, "fused", depth="head", image_size=64, epochs=2, device="cpu")
     images = cohort.table.image[:10].tolist()
-    return {"probabilities": model.predict(images)["1"], "concepts": model.concept_scores(images).mean()}
+    return {
+        "probabilities": model.predict(images, calibrated=False)["1"],
+        "concepts": model.concept_scores(images).mean(),
+    }
 
 
 def labelling():
