@@ -33,7 +33,7 @@ lint: $(READY)
 	$(BIN)/python tools/contents.py --check
 	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && cp -r nbs pyproject.toml "$$copy" \
 		&& (cd "$$copy" && $(BIN)/nbdev-export) \
-		&& diff -r -x __pycache__ -x py.typed -x concept_sets "$$copy/medmicn_short" medmicn_short
+		&& diff -r -x __pycache__ -x py.typed -x concept_sets -x templates "$$copy/medmicn_short" medmicn_short
 
 # The last commit, from a wheel and from a git URL: each in a new environment and an empty folder. About 10 minutes.
 installs:

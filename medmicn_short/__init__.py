@@ -10,41 +10,41 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from .core.cores import spin_briefly
+from .core.settings import spin_briefly
 
 if TYPE_CHECKING:
+    from medmicn_short.api.audit import Audit as Audit
     from medmicn_short.api.audit import audit_cohort as audit_cohort
     from medmicn_short.api.audit import audit_scores as audit_scores
     from medmicn_short.api.audit import shortcut_test as shortcut_test
     from medmicn_short.api.classifier import Classifier as Classifier
+    from medmicn_short.api.classifier import cross_validate as cross_validate
+    from medmicn_short.api.classifier import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.classifier import load_model as load_model
+    from medmicn_short.api.classifier import train_classifier as train_classifier
     from medmicn_short.api.compare import compare_runs as compare_runs
-    from medmicn_short.api.cross_validation import cross_validate as cross_validate
-    from medmicn_short.api.evaluation import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.explorer import explore as explore
     from medmicn_short.api.fairness import fairness_report as fairness_report
     from medmicn_short.api.labelling import label_concepts as label_concepts
     from medmicn_short.api.own import audit_model as audit_model
     from medmicn_short.api.own import predict_corrected as predict_corrected
-    from medmicn_short.api.results import Audit as Audit
     from medmicn_short.api.scan import scan_shortcuts as scan_shortcuts
-    from medmicn_short.api.training import train_classifier as train_classifier
     from medmicn_short.audit.correction import load_correction as load_correction
-    from medmicn_short.concepts.from_examples import draw_examples as draw_examples
     from medmicn_short.concepts.generate import generate_concepts as generate_concepts
+    from medmicn_short.concepts.labelling import draw_examples as draw_examples
     from medmicn_short.concepts.sets import ConceptSet as ConceptSet
     from medmicn_short.concepts.sets import load_concept_set as load_concept_set
     from medmicn_short.core.errors import InputError as InputError
     from medmicn_short.data.cohort import Cohort as Cohort
     from medmicn_short.data.datasets import load_cohort as load_cohort
     from medmicn_short.data.extra_tables import with_concept_labels as with_concept_labels
+    from medmicn_short.data.extra_tables import with_findings as with_findings
     from medmicn_short.data.extra_tables import with_test_table as with_test_table
-    from medmicn_short.data.findings import with_findings as with_findings
     from medmicn_short.data.images import read_image as read_image
 
 # %% ../nbs/api/package.ipynb #df622f15
 _HOMES = {
-    "Audit": "api.results",
+    "Audit": "api.audit",
     "scan_shortcuts": "api.scan",
     "audit_model": "api.own",
     "audit_scores": "api.audit",
@@ -57,15 +57,15 @@ _HOMES = {
     "explore": "api.explorer",
     "Classifier": "api.classifier",
     "load_model": "api.classifier",
-    "cross_validate": "api.cross_validation",
-    "train_classifier": "api.training",
-    "evaluate_classifier": "api.evaluation",
+    "cross_validate": "api.classifier",
+    "train_classifier": "api.classifier",
+    "evaluate_classifier": "api.classifier",
     "label_concepts": "api.labelling",
     "ConceptSet": "concepts.sets",
     "load_concept_set": "concepts.sets",
     "generate_concepts": "concepts.generate",
-    "draw_examples": "concepts.from_examples",
-    "with_findings": "data.findings",
+    "draw_examples": "concepts.labelling",
+    "with_findings": "data.extra_tables",
     "with_test_table": "data.extra_tables",
     "with_concept_labels": "data.extra_tables",
     "InputError": "core.errors",

@@ -25,10 +25,13 @@ import papermill
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from medmicn_short.audit import measures, patterns, pipeline, sweep
+from medmicn_short.audit import pipeline
 from medmicn_short.core import progress
-from medmicn_short.data.download import DOWNLOADS, Remote
+from medmicn_short.data.datasets import DOWNLOADS, Remote
 from medmicn_short.report.page import Plot
+from medmicn_short.scan import patterns
+from medmicn_short.short import sweep
+from medmicn_short.short import sweep as measures
 from medmicn_short.training import batched
 
 pytest_plugins = ["runs"]

@@ -8,11 +8,10 @@ import pytest
 from PIL import Image, ImageEnhance
 
 import medmicn_short as ms
-from medmicn_short.audit.candidates import gather_candidates
-from medmicn_short.audit.cheating import cheating_baselines
-from medmicn_short.audit.duplicates import find_duplicates
 from medmicn_short.data.extra_tables import with_test_table
 from medmicn_short.models.backbones import Backbone, describe_backbone
+from medmicn_short.scan.candidates import gather_candidates
+from medmicn_short.scan.checks import cheating_baselines, find_duplicates
 
 
 def gather(cohort):

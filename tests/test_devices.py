@@ -14,13 +14,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import medmicn_short as ms
-from medmicn_short.data.attribute import Attribute
+from medmicn_short.data.values import Attribute
 from medmicn_short.models.backbones import Backbone, describe_backbone
 from medmicn_short.models.ensemble import Stack
 from medmicn_short.models.network import Projection
-from medmicn_short.training.fine_tuning import FineTuneConfig, _loss
+from medmicn_short.training.fine_tuning import FineTuneConfig, Step, Top, _loss
 from medmicn_short.training.trunks import LastStage, WholeBackbone
-from medmicn_short.training.tuning_step import Step, Top
 
 MPS, CPU = torch.device("mps"), torch.device("cpu")
 SMALL = {"image_size": 48, "n_scales": 3, "n_seeds": 1}  # 48 px gives maps that a grid of 4 does not divide

@@ -174,7 +174,7 @@ def run_command(words, background):
         shipped = {path.name for path in target.glob("medmicn_short/**/*")}
         notebooks = {path.name for pattern in ("*.ipynb", "chapters/*.ipynb") for path in ROOT.glob(f"nbs/{pattern}")}
         assert {"py.typed", "phantom.json", *notebooks} - {"index.ipynb"} <= shipped
-        copy = "from medmicn_short.api.notebooks import copy_notebooks; print(len(copy_notebooks('../copies')))"
+        copy = "from medmicn_short.api.jobs import copy_notebooks; print(len(copy_notebooks('../copies')))"
         assert int(subprocess.check_output([sys.executable, "-c", copy], cwd=target)) == len(notebooks & shipped)
 
 

@@ -12,7 +12,7 @@ from conftest import serve_as, tar_of
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
-from medmicn_short.data import download
+from medmicn_short.data import datasets as download
 
 CONTENT = random.Random(0).randbytes(5500)
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import medmicn_short as ms
-from medmicn_short.audit import attribution
 from medmicn_short.data.extra_tables import with_only_concepts
-from medmicn_short.metrics import cross_fitting
-from medmicn_short.report import outline
+from medmicn_short.metrics import predictions as cross_fitting
+from medmicn_short.report import audit as outline
+from medmicn_short.short import carriers as attribution
 
 BLACK_BOX = {"mitigate": "reverse", "fairness_limit": 0.02}
 CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}

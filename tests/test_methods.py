@@ -13,13 +13,13 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import medmicn_short as ms
-from medmicn_short.api import evaluation
-from medmicn_short.audit import attribution
+from medmicn_short.api import classifier as evaluation
 from medmicn_short.data.extra_tables import with_only_concepts
-from medmicn_short.metrics.multiple_testing import adjust_verdicts
-from medmicn_short.report import outline
-from medmicn_short.report.batch import Index
-from medmicn_short.report.methods import METHODS
+from medmicn_short.metrics.fairness import adjust_verdicts
+from medmicn_short.report import audit as outline
+from medmicn_short.report.runs import Index
+from medmicn_short.report.words import METHODS
+from medmicn_short.short import carriers as attribution
 
 pytestmark = pytest.mark.usefixtures("brief_sweeps", "blank_figures")
 STORED = Path(__file__).parent / "stored"

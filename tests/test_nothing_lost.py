@@ -71,7 +71,7 @@ def test_an_earlier_batch_is_set_aside_with_its_audits(tmp_path, monkeypatch):
         notebook.write_text(parameters["attribute"])
         raise ms.InputError("It failed.")
 
-    monkeypatch.setattr("medmicn_short.api.batch.run_report", fail)
+    monkeypatch.setattr("medmicn_short.api.compare.run_report", fail)
     command = ["audit", "phantom", "--attribute", "age", "sex", "--out-dir", str(tmp_path)]
     main(command)
     before = files_in(tmp_path)

@@ -14,9 +14,9 @@ import pytest
 from scipy.special import expit
 
 import medmicn_short as ms
-from medmicn_short.metrics.multiple_testing import adjust_verdicts
-from medmicn_short.report.batch import Index
+from medmicn_short.metrics.fairness import adjust_verdicts
 from medmicn_short.report.page import Plot, Section, page_html
+from medmicn_short.report.runs import Index
 
 pytestmark = pytest.mark.filterwarnings("error:constrained_layout not applied")
 DESK, PHONE = {"width": 1280, "height": 800}, {"width": 390, "height": 800}

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import medmicn_short as ms
-from medmicn_short.audit import sweep
+from medmicn_short.short import sweep
 
 PINNED = Path(__file__).with_name("pinned.json")
 

@@ -9,9 +9,9 @@ from PIL import Image
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
-from medmicn_short.api.parameters import Parameters, cohort_for
-from medmicn_short.data.headers import describe_file, pack_description, unpack_descriptions
-from medmicn_short.data.scores import read_score_table
+from medmicn_short.api.jobs import Parameters, cohort_for
+from medmicn_short.data.extra_tables import read_score_table
+from medmicn_short.scan.candidates import describe_file, pack_description, unpack_descriptions
 
 ROWS = np.arange(120)
 PERSON, WARD = ROWS // 4, ROWS % 15

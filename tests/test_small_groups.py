@@ -5,9 +5,9 @@ import pandas as pd
 import pytest
 
 import medmicn_short as ms
-from medmicn_short.data.attribute import make_attribute
-from medmicn_short.metrics.error_tests import judge_baseline, unfairness_p
-from medmicn_short.metrics.targets import Targets
+from medmicn_short.data.values import make_attribute
+from medmicn_short.metrics.fairness import judge_baseline, unfairness_p
+from medmicn_short.metrics.predictions import Targets
 
 
 def table_of(counts):

@@ -24,7 +24,7 @@ def two_threads(monkeypatch):
 
 
 def test_the_report_says_how_many_splits_gave_the_verdict(monkeypatch, blank_figures, two_threads, tmp_path):
-    monkeypatch.setattr("medmicn_short.audit.repeats.SURE", 1e-6)  # no first split is clear enough
+    monkeypatch.setattr("medmicn_short.short.verdict.SURE", 1e-6)  # no first split is clear enough
     audit = faint_shortcut(n_splits=5)
     torch.set_num_threads(1)
     alone = faint_shortcut(n_splits=1)

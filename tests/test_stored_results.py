@@ -10,8 +10,8 @@ import pytest
 import medmicn_short as ms
 from medmicn_short.api.jobs import ShortSweep
 from medmicn_short.data.extra_tables import with_concept_labels
-from medmicn_short.report.base import Report
 from medmicn_short.report.page import Section
+from medmicn_short.report.result import Result
 
 STORED = Path(__file__).parent / "stored"
 AUDIT = STORED / "results_1_audit"
@@ -50,7 +50,7 @@ def test_results_keep_every_key_and_column(tmp_path):
         assert set(pd.read_csv(path)) <= set(pd.read_csv(tmp_path / path.name))
 
 
-class Later(Report):
+class Later(Result):
     sections, summary, tables = (Section("Later", []),), {}, {}  # noqa: RUF012
 
 

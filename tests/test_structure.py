@@ -17,7 +17,20 @@ LIBRARY = [notebook for notebook in NOTEBOOKS if notebook.parent.name not in ("n
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("data_cards/*.md"))]
 
 # A folder may import those before it.
-FOLDERS = ["core", "data", "metrics", "models", "training", "concepts", "explain", "audit", "report", "api"]
+FOLDERS = [
+    "core",
+    "data",
+    "metrics",
+    "models",
+    "training",
+    "concepts",
+    "explain",
+    "short",
+    "audit",
+    "scan",
+    "report",
+    "api",
+]
 
 
 def name(path):

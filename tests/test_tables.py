@@ -11,9 +11,9 @@ from PIL import Image
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
-from medmicn_short.api.parameters import Parameters, cohort_for
+from medmicn_short.api.jobs import Parameters, cohort_for
 from medmicn_short.core.errors import Private
-from medmicn_short.data.scores import read_score_table
+from medmicn_short.data.extra_tables import read_score_table
 from medmicn_short.data.tables import read_table
 
 ROWS = np.arange(24)

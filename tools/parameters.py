@@ -11,9 +11,7 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from medmicn_short.api.jobs import JOBS
-from medmicn_short.api.namespace import FIRST_HEADING
-from medmicn_short.api.parameters import Parameters
+from medmicn_short.api.jobs import FIRST_HEADING, JOBS, Parameters
 from medmicn_short.core.options import GROUPS
 
 ROOT = Path(__file__).resolve().parents[1]

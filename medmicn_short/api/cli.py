@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_CARDS', 'main']
 
-# %% ../../nbs/api/cli.ipynb #ed176839
+# %% ../../nbs/api/cli.ipynb #b4b17a8a
 import argparse
 import html
 import json
@@ -18,7 +18,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from .notebooks import REPORTS, copy_notebooks, run_report
+from .jobs import REPORTS, copy_notebooks, run_report
 from ..core.errors import InputError
 
 # %% ../../nbs/api/cli.ipynb #a3bb3521
@@ -47,7 +47,7 @@ def _answer(folder: Path) -> str:
 
 def _run(given: argparse.Namespace) -> int:
     from medmicn_short.api.jobs import JOBS
-    from medmicn_short.core.results import set_aside
+    from medmicn_short.core.files import set_aside
 
     parameters: dict[str, Any] = {"out_dir": f"results/{given.report}"} | _parameters(given)
     parameters |= {"shareable": True} if given.shareable else {}
@@ -67,7 +67,7 @@ def _run(given: argparse.Namespace) -> int:
 
 # %% ../../nbs/api/cli.ipynb #b904914a
 def _fetch(given: argparse.Namespace) -> int:
-    from medmicn_short.data.download import fetch
+    from medmicn_short.data.datasets import fetch
 
     folder = fetch(given.name, given.to or Path("data", given.name), given.parts, given.mirror)
     print(f"Done. Its terms are in its data card. Use it with: -p dataset {given.name} -p data_dir {folder}")
@@ -75,7 +75,7 @@ def _fetch(given: argparse.Namespace) -> int:
 
 
 def _compare(given: argparse.Namespace) -> int:
-    from medmicn_short.core.runs import read_summary
+    from medmicn_short.core.files import read_summary
 
     for folder in (given.a, given.b):  # a wrong folder is refused before torch is imported
         read_summary(folder)
@@ -104,8 +104,7 @@ def _data(text: str) -> dict[str, str]:
 
 
 def _audit(given: argparse.Namespace) -> int:
-    from medmicn_short.api.jobs import ShortSweep
-    from medmicn_short.api.parameters import check_paths
+    from medmicn_short.api.jobs import ShortSweep, check_paths
 
     shared, datasets = _parameters(given), {text: _data(text) for text in given.data}
     if own := shared.keys() & {"dataset", "table", "task", "attribute", "out_dir"}:
@@ -114,7 +113,7 @@ def _audit(given: argparse.Namespace) -> int:
         check_paths(data)
     ShortSweep.from_notebook(shared | {"out_dir": given.out_dir})
 
-    from medmicn_short.api.batch import audit_many
+    from medmicn_short.api.compare import audit_many
 
     index = audit_many(datasets, given.task, given.attribute, given.out_dir, **shared)
     print(f"\n{index}\nThe page is {Path(given.out_dir, 'report.html')}")
@@ -145,7 +144,7 @@ MAX_CARDS = 1000
 
 
 def _predict(given: argparse.Namespace) -> int:
-    from medmicn_short.data.new_images import list_images
+    from medmicn_short.data.extra_tables import list_images
 
     out, cards = given.out.expanduser(), given.cards and given.cards.expanduser()
     if out.suffix.lower() != ".csv" or out.resolve() in {Path(one).expanduser().resolve() for one in given.images}:
@@ -155,8 +154,7 @@ def _predict(given: argparse.Namespace) -> int:
     images, notes = list_images(given.images, given.image, given.root and given.root.expanduser())
     if cards and len(images) > MAX_CARDS:
         raise InputError(f"--cards takes up to {MAX_CARDS:,} images, not {len(images):,}. Name those that need one.")
-    from medmicn_short.api.classifier import load_model
-    from medmicn_short.api.predicting import write_predictions
+    from medmicn_short.api.classifier import load_model, write_predictions
 
     model = load_model(given.model, given.device, window=given.window, bit_depth=given.bit_depth)
     if given.sensitivity is not None or given.specificity is not None:

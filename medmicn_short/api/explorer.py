@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Explorer', 'explore']
 
-# %% ../../nbs/api/explorer.ipynb #edcbbd9d
+# %% ../../nbs/api/explorer.ipynb #d4ef9f92
 from collections.abc import Mapping
 from html import escape
 from pathlib import Path
@@ -19,8 +19,17 @@ from ..core.errors import InputError, validate_choice
 from ..data.cohort import Cohort
 from ..data.splits import SPLITS
 from ..explain.search import PredictedImages, predict_cohort, predict_files
-from ..report.controls import ConceptBoxes, FilterBar, LastingOutput, ThumbnailGrid, arrange, styled
-from ..report.image_panels import facts_html, glance_html, outcome_html
+from medmicn_short.report.explorer import (
+    ConceptBoxes,
+    FilterBar,
+    LastingOutput,
+    ThumbnailGrid,
+    arrange,
+    facts_html,
+    glance_html,
+    outcome_html,
+    styled,
+)
 
 # %% ../../nbs/api/explorer.ipynb #d66dba40
 class _Panels:

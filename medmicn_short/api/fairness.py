@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MAX_ATTRIBUTES', 'Fairness', 'assess_fairness', 'fairness_report']
 
-# %% ../../nbs/api/fairness.ipynb #8bc54a66
+# %% ../../nbs/api/fairness.ipynb #d91594e6
 import time
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,32 +15,29 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .configs import FAIRNESS_STEPS, FairnessConfig
-from ..audit.config import ConfounderConfig
-from ..audit.model_check import ModelCheck
-from ..audit.score_check import check_each_attribute
+from .options import FAIRNESS_STEPS, FairnessConfig
+from ..audit.model_check import ModelCheck, check_each_attribute
 from ..core.errors import InputError, format_list
 from ..core.files import digest, to_jsonable
 from ..core.options import LabelReading, with_options
 from ..core.progress import begin, plan, track
-from ..data.attribute import make_attribute
-from ..data.cohort import Cohort
-from ..data.rows import Roles
-from ..data.scores import scored_cohort
+from ..data.cohort import Cohort, Roles
+from ..data.extra_tables import scored_cohort
 from ..data.tables import array_cells, same_index
-from ..metrics.cohort_subgroups import make_fairness_options
-from ..metrics.subgroups import FairnessOptions
+from ..data.values import make_attribute
+from ..metrics.subgroups import FairnessOptions, make_fairness_options
+from ..report.audit import lean_summary
 from ..report.audit_methods import fairness_methods
-from ..report.base import Report, provenance, provenance_section
-from ..report.commands import name_objects, record_call, recorded_call
 from ..report.fairness import fairness_outline, score_notes
 from ..report.groups import Subgroups, analyse_subgroups
-from ..report.own_model import lean_summary
 from ..report.page import FORMAT_VERSION, Section
+from ..report.result import Result, provenance, provenance_section
+from ..report.words import name_objects, record_call, recorded_call
+from ..short.options import ConfounderConfig
 
 # %% ../../nbs/api/fairness.ipynb #48a1843c
 @dataclass(frozen=True, eq=False, repr=False)
-class Fairness(Report):
+class Fairness(Result):
     """How a model's errors fall on groups of patients. `fairness_report` returns it."""
 
     cohort: Cohort

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Labelling', 'label_concepts']
 
-# %% ../../nbs/api/labelling.ipynb #0dfa694e
+# %% ../../nbs/api/labelling.ipynb #f988aae3
 import time
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,31 +14,37 @@ from typing import Any
 
 import pandas as pd
 
-from .configs import LabellingConfig, labelling_steps
-from ..concepts.filters import ConceptScores, check_names
-from ..concepts.from_examples import read_examples, score_by_examples, usable_examples
-from ..concepts.from_prompts import parse_templates, score_by_prompts
-from ..concepts.selection import judge_concepts, threshold_scores
+from .options import LabellingConfig, labelling_steps
+from ..concepts.encoders import BIOMEDCLIP, load_vlm
+from medmicn_short.concepts.labelling import (
+    ConceptScores,
+    check_names,
+    judge_concepts,
+    parse_templates,
+    read_examples,
+    score_by_examples,
+    score_by_prompts,
+    threshold_scores,
+    usable_examples,
+)
 from ..concepts.sets import ConceptSet, load_concept_set, shipped_set_for
-from ..concepts.vision_language import BIOMEDCLIP, load_vlm
 from ..core.errors import InputError
 from ..core.files import to_jsonable
 from ..core.options import with_options
 from ..core.progress import begin, plan
 from ..core.settings import pick_device
-from ..data.cohort import Cohort
+from ..data.cohort import Cohort, add_columns
 from ..data.extra_tables import mark_automatic
-from ..data.rows import add_columns
 from ..models.backbones import Backbone, describe_backbone
-from ..report.base import Report, provenance, provenance_section
 from ..report.classifier_methods import labelling_methods
-from ..report.commands import name_objects, record_call, recorded_call
 from ..report.labelling import labelling_answer_section, trust_sections
 from ..report.page import FORMAT_VERSION, Section
+from ..report.result import Result, provenance, provenance_section
+from ..report.words import name_objects, record_call, recorded_call
 
 # %% ../../nbs/api/labelling.ipynb #00feb467
 @dataclass(frozen=True, eq=False, repr=False)
-class Labelling(Report):
+class Labelling(Result):
     """Automatic concept labels for a cohort, and the checks on them. `label_concepts` returns it."""
 
     cohort: Cohort

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Model', 'open_model', 'open_for_cohort', 'audit_model', 'predict_corrected']
 
-# %% ../../nbs/api/own.ipynb #e36e9696
+# %% ../../nbs/api/own.ipynb #6ed8d798
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,22 +17,20 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from .audit import audit_cohort
+from .audit import Audit, audit_cohort
 from .classifier import Classifier, Paths, load_model, reading_images
-from .results import Audit
-from ..audit.config import DEFAULT_AUDIT, AuditConfig, OwnModelConfig
 from ..audit.correction import Correction, load_correction
-from ..audit.score_check import run_model
+from ..audit.model_check import run_model
 from ..core.errors import InputError, format_list, normalise_name, validate_choice
 from ..core.files import digest
 from ..core.options import with_options
 from ..core.settings import pick_device
-from ..data.cells import is_missing, parse_numbers
 from ..data.cohort import Cohort
+from ..data.extra_tables import match_classes
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
-from ..data.scores import match_classes
-from ..metrics.cohort_subgroups import resolve_names
-from ..models.adapters import ModelAdapter, Reading
+from ..data.values import is_missing, parse_numbers
+from ..metrics.subgroups import resolve_names
+from ..models.adapters import ModelAdapter, Reading, settle_on_noise
 from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
 from medmicn_short.models.external import (
@@ -43,8 +41,8 @@ from medmicn_short.models.external import (
     is_hugging_face,
     onnx_model,
 )
-from ..models.outputs import settle_on_noise
-from ..report.commands import name_objects, record_call
+from ..report.words import name_objects, record_call
+from ..short.options import DEFAULT_AUDIT, AuditConfig, OwnModelConfig
 from ..training.features import weights_digest
 
 # %% ../../nbs/api/own.ipynb #1a4bd754

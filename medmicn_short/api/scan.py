@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scan', 'scan_shortcuts']
 
-# %% ../../nbs/api/scan.ipynb #03e59b54
+# %% ../../nbs/api/scan.ipynb #8ff22664
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,25 +17,24 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from .configs import ScanConfig, scan_steps
+from .options import ScanConfig, scan_steps
 from .own import Model, open_for_cohort
-from ..audit.config import OwnModelConfig
-from ..audit.inputs import make_targets
-from ..audit.whole_scan import WholeScan, scan_cohort
 from ..core.errors import InputError, validate_choice
 from ..core.files import to_jsonable
 from ..core.options import with_options
 from ..core.progress import plan
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
-from ..data.findings import FIRST_FLAGGED, add_findings
+from ..data.extra_tables import FIRST_FLAGGED, add_findings
 from ..models.backbones import describe_backbone
-from ..report.base import Report, provenance
-from ..report.commands import name_objects, record_call
-from ..report.findings import finding_section
-from ..report.outline import reading_section
+from ..report.audit import reading_section
 from ..report.page import FORMAT_VERSION, Section
-from ..report.scan import scan_sections, scan_verdict
+from ..report.result import Result, provenance
+from ..report.scan import finding_section, scan_sections, scan_verdict
+from ..report.words import name_objects, record_call
+from ..scan.findings import WholeScan, scan_cohort
+from ..short.options import OwnModelConfig
+from ..short.verdict import make_targets
 
 # %% ../../nbs/api/scan.ipynb #81db55d7
 _SAVED = 20
@@ -75,7 +74,7 @@ def _scan_summary(scan: WholeScan) -> dict[str, Any]:
 
 # %% ../../nbs/api/scan.ipynb #4ecac65d
 @dataclass(frozen=True, eq=False, repr=False)
-class Scan(Report):
+class Scan(Result):
     """What `scan_shortcuts` found.
 
     Attributes

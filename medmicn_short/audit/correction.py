@@ -6,7 +6,7 @@
 __all__ = ['CORRECTION_FORMAT', 'ClassCorrection', 'fit_class', 'ScoreReading', 'to_probabilities', 'describe_inputs',
            'Correction', 'load_correction', 'fit_correction', 'compare_scores']
 
-# %% ../../nbs/audit/correction.ipynb #f76409c9
+# %% ../../nbs/audit/correction.ipynb #aa17409c
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,26 +20,28 @@ from scipy.stats import norm, t
 from sklearn.linear_model import RidgeCV
 
 from medmicn_short.audit.lean import (
+    FOLDS,
     RIDGE,
     HeldOut,
+    Probe,
     Slope,
     are_probabilities,
     make_contrasts,
     normal_quantiles,
+    other_folds,
     own_log_odds,
 )
 from .model_test import ModelTest, independence_weights
-from .probes import FOLDS, Probe, other_folds
 from ..core.errors import InputError, format_list
 from ..core.files import write_json
-from ..data.attribute import Attribute
 from ..data.cohort import Cohort
+from ..data.extra_tables import as_features, as_scores
 from ..data.pixels import PixelScaling
-from ..data.scores import as_features, as_scores
 from ..data.tables import same_index
-from ..metrics.error_tests import ALPHA
-from ..metrics.regression import fit_logistic
-from ..metrics.targets import Targets
+from ..data.values import Attribute
+from ..metrics.fairness import ALPHA
+from ..metrics.inference import fit_logistic
+from ..metrics.predictions import Targets
 
 # %% ../../nbs/audit/correction.ipynb #64584849
 class ClassCorrection(BaseModel):

@@ -7,7 +7,7 @@ __all__ = ['APPARENT_WEIGHT', 'SHARES', 'NEAR_CHANCE', 'NO_SKILL', 'REVERSED', '
            'independence_weights', 'apparent_lean', 'probe_correlation', 'lean_p_value', 'varies', 'tested_among',
            'measure_leans', 'reads_beyond_score', 'ModelTest', 'one_against_rest', 'judge_model']
 
-# %% ../../nbs/audit/model_test.ipynb #392fa652
+# %% ../../nbs/audit/model_test.ipynb #69cdc74e
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,6 +22,7 @@ from medmicn_short.audit.lean import (
     RIDGE,
     Contrast,
     HeldOut,
+    Probe,
     Slope,
     are_probabilities,
     calibration_slope,
@@ -30,12 +31,11 @@ from medmicn_short.audit.lean import (
     make_contrasts,
     own_log_odds,
 )
-from .probes import Probe
-from ..data.attribute import Attribute
-from ..metrics.error_tests import ALPHA, MIN_PATIENTS, POWER, too_few_patients
+from ..data.values import Attribute
+from ..metrics.fairness import ALPHA, MIN_PATIENTS, POWER, too_few_patients
+from ..metrics.inference import fit_logistic, logistic_influence
 from ..metrics.intervals import Estimate, auc_interval
-from ..metrics.regression import fit_logistic, logistic_influence
-from ..metrics.targets import Targets
+from ..metrics.predictions import Targets
 
 # %% ../../nbs/audit/model_test.ipynb #300c3969
 def chance_shift(correlation: float = 0.64) -> float:

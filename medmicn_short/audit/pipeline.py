@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_SPLITS', 'NO_FEATURES', 'Study', 'prepare_study', 'SweepDesign', 'design_sweep', 'Findings', 'run_pipeline']
 
-# %% ../../nbs/audit/pipeline.ipynb #ddcf6458
+# %% ../../nbs/audit/pipeline.ipynb #7ddb3634
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -14,36 +14,37 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .attribution import AttributeTrace, trace_attribute
-from .before_and_after import MitigationResult, mitigate_sweep
-from .config import AuditConfig, check_choices, check_conflicts
-from .exporting import FeatureSet, select_concepts
-from .held_out import hold_out, make_sweep_targets
-from .inputs import drop_unknown, make_targets, with_folds
-from .model_check import ModelCheck
-from .repeats import settle
-from .score_check import mark_model
-from medmicn_short.audit.sweep import (
+from .model_check import ModelCheck, hold_out, make_sweep_targets, mark_model
+from ..core.errors import InputError, counted, validate_choice
+from ..core.progress import begin
+from ..core.settings import pick_device
+from ..data.cohort import Cohort
+from ..data.extra_tables import proposed_caution
+from ..data.splits import subsample
+from ..metrics.predictions import Targets, split_folds
+from ..metrics.subgroups import FairnessOptions, make_fairness_options, resolve_names
+from ..models.adapters import ModelAdapter
+from ..models.backbones import Backbone, BackboneSpec
+from ..short.carriers import AttributeTrace, FeatureSet, select_concepts, trace_attribute
+from ..short.mitigation import MitigationResult, mitigate_sweep
+from ..short.options import AuditConfig, check_choices, check_conflicts
+from medmicn_short.short.sweep import (
     FittedFold,
     check_sweep,
     fit_fold,
     seed_streams,
     sweep_folds,
 )
-from .tuned_models import Tuning
-from .verdict import AuditMetadata, SweepAnalysis, analyse_sweep
-from ..core.errors import InputError, counted, validate_choice
-from ..core.progress import begin
-from ..core.settings import pick_device
-from ..data.cohort import Cohort
-from ..data.findings import proposed_caution
-from ..data.resample import subsample
-from ..metrics.cohort_subgroups import make_fairness_options, resolve_names
-from ..metrics.cross_fitting import split_folds
-from ..metrics.subgroups import FairnessOptions
-from ..metrics.targets import Targets
-from ..models.adapters import ModelAdapter
-from ..models.backbones import Backbone, BackboneSpec
+from ..short.tuned import Tuning
+from medmicn_short.short.verdict import (
+    AuditMetadata,
+    SweepAnalysis,
+    analyse_sweep,
+    drop_unknown,
+    make_targets,
+    settle,
+    with_folds,
+)
 from ..training.batched import Concepts
 from ..training.features import extract_features
 

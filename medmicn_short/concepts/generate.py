@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TIMEOUT', 'RETRIES', 'generate_concepts']
 
-# %% ../../nbs/concepts/generate.ipynb #41e54642
+# %% ../../nbs/concepts/generate.ipynb #76a42870
 import base64
 import io
 import json

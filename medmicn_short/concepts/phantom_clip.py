@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SIZE', 'train_phantom_clip']
 
-# %% ../../nbs/concepts/phantom_clip.ipynb #b47c08ba
+# %% ../../nbs/concepts/phantom_clip.ipynb #9f3955e1
 from pathlib import Path
 from typing import Any
 

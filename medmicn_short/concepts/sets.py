@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SET_FORMAT', 'MAX_LABELLED', 'Finding', 'ConceptSet', 'shipped_sets', 'load_concept_set', 'shipped_set_for']
 
-# %% ../../nbs/concepts/sets.ipynb #884346d1
+# %% ../../nbs/concepts/sets.ipynb #c14283c0
 import json
 from collections.abc import Sequence
 from importlib.resources import files

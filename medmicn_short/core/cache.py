@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['CACHE_GB', 'write_tensors', 'read_tensors', 'use_entry', 'cache_job']
 
-# %% ../../nbs/core/cache.ipynb #85ca7a62
+# %% ../../nbs/core/cache.ipynb #d149917a
 import json
 import os
 import re

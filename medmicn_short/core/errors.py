@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['InputError', 'naming_errors', 'format_list', 'counted', 'normalise_name', 'validate_choice', 'Private']
 
-# %% ../../nbs/core/errors.ipynb #15e06bce
+# %% ../../nbs/core/errors.ipynb #e7fb6c9a
 import difflib
 import re
 from collections.abc import Iterable, Iterator

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['GROUPS', 'NameList', 'NumberList', 'option', 'Config', 'with_options', 'RunConfig', 'BackboneConfig', 'LabelReading']
 
-# %% ../../nbs/core/options.ipynb #e3f8e7d5
+# %% ../../nbs/core/options.ipynb #63fcb394
 import inspect
 import textwrap
 from collections.abc import Callable, Collection, Mapping, Sequence

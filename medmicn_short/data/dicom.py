@@ -6,7 +6,7 @@
 __all__ = ['Kind', 'Curve', 'OPEN_KINDS', 'MAX_PIXELS', 'CT_RANGE', 'ramp', 'apply_window', 'Scan', 'count_pixels', 'is_dicom',
            'read_dataset', 'lift_groups', 'open_dicom']
 
-# %% ../../nbs/data/dicom.ipynb #0d028c41
+# %% ../../nbs/data/dicom.ipynb #d4e2e38e
 import io
 import re
 from collections.abc import Callable

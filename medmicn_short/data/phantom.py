@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['DENSITY', 'CONCEPTS', 'RULES', 'SIZE', 'generating_rule', 'Chest', 'draw_chest', 'load_phantom']
 
-# %% ../../nbs/data/phantom.ipynb #0ab01706
+# %% ../../nbs/data/phantom.ipynb #d886261a
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -21,9 +21,8 @@ from ..core.errors import InputError, validate_choice
 from ..core.files import atomic_write, digest
 from ..core.progress import track
 from ..core.settings import cache_folder
-from .cohort import Cohort, build_cohort
+from .cohort import Cohort, Roles, build_cohort
 from .pixels import DEFAULT_SCALING
-from .rows import Roles
 
 # %% ../../nbs/data/phantom.ipynb #cb3302cb
 DENSITY = {

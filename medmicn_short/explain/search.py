@@ -6,7 +6,7 @@
 __all__ = ['ANY', 'ORDERS', 'group_filter', 'format_value', 'mistaken', 'concept_filter', 'rule_filter', 'PredictedImages',
            'predict_files', 'predict_cohort', 'decide_row']
 
-# %% ../../nbs/explain/search.ipynb #a56acd35
+# %% ../../nbs/explain/search.ipynb #bbe5bdec
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -16,16 +16,15 @@ import torch
 from torch import Tensor
 
 from ..core.errors import format_list
-from ..data.attribute import banded, make_attribute, usual_kind
 from ..data.cohort import Cohort, class_titles
-from .card import Decision, decide
+from ..data.values import banded, make_attribute, usual_kind
 from .rules import rule_firings, rule_text
+from .saliency import Decision, decide
 from ..metrics.subgroups import BANDS
-from ..models.baselines import Output
+from ..models.micn import Output
 from ..models.network import Network
-from ..training.feeding import image_vectors
-from ..training.risks import RiskRecord, answer
-from ..training.saving import ModelMetadata, overlap_notes, seen_patients
+from ..training.saving import ModelMetadata, RiskRecord, answer, overlap_notes, seen_patients
+from ..training.trunks import image_vectors
 
 # %% ../../nbs/explain/search.ipynb #9ae4857c
 def group_filter(values: pd.Series) -> pd.DataFrame:

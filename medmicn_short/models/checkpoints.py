@@ -6,7 +6,7 @@
 __all__ = ['USUAL_ENTRIES', 'Size', 'to_plain', 'Checkpoint', 'find_settings', 'read_checkpoint', 'split_prefix', 'name_layers',
            'build_head', 'Rebuilt', 'rebuild']
 
-# %% ../../nbs/models/checkpoints.ipynb #f3ff43f9
+# %% ../../nbs/models/checkpoints.ipynb #06bee912
 import json
 import math
 import re

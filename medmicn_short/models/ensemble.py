@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['STACK_EMBEDDING', 'scale_gradient', 'Stack', 'ConceptStack']
 
-# %% ../../nbs/models/ensemble.ipynb #443f473a
+# %% ../../nbs/models/ensemble.ipynb #459ae702
 import copy
 from collections.abc import Sequence
 from typing import Self
@@ -13,10 +13,8 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
-from .concept_embedding import regroup
-from .micn import Fused
+from .micn import Fused, ModelAxes, regroup
 from .rulebook import Rulebook
-from .stacked import ModelAxes
 
 # %% ../../nbs/models/ensemble.ipynb #235adcd6
 def scale_gradient(x: Tensor, scale: Tensor) -> Tensor:

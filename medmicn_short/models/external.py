@@ -6,7 +6,7 @@
 __all__ = ['Values', 'STEPS', 'Preparation', 'ExternalModel', 'function_model', 'onnx_model', 'is_hugging_face', 'Processed',
            'hugging_face_model']
 
-# %% ../../nbs/models/external.ipynb #16c62d7a
+# %% ../../nbs/models/external.ipynb #131bd27c
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace

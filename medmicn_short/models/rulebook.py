@@ -6,16 +6,14 @@
 __all__ = ['RULES_PER_CLASS', 'LONGEST_RULE', 'FLOOR', 'ALWAYS', 'NEVER', 'Rule', 'rule_strengths', 'SearchConfig',
            'has_collapsed', 'Rulebook']
 
-# %% ../../nbs/models/rulebook.ipynb #a9390702
+# %% ../../nbs/models/rulebook.ipynb #1f86de58
 import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
-from .baselines import Head, Output
-from .concept_layout import ConceptLayout
-from .stacked import ONE_MODEL, ModelAxes
+from .micn import ONE_MODEL, ConceptLayout, Head, ModelAxes, Output
 
 # %% ../../nbs/models/rulebook.ipynb #bd9abd38
 RULES_PER_CLASS, LONGEST_RULE, FLOOR = 3, 5, 0.01

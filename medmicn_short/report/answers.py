@@ -6,24 +6,18 @@
 __all__ = ['FOUND', 'SURE', 'HARMED', 'NEXT', 'Findings', 'BORDERLINE', 'MISREAD', 'rank_attributes', 'true_sign_caution',
            'Remedy', 'sweep_answers', 'own_answers']
 
-# %% ../../nbs/report/answers.ipynb #c812c4c5
+# %% ../../nbs/report/answers.ipynb #19d22cf0
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..audit.model_check import ModelCheck
+from ..audit.model_check import ModelCheck, ScoreCheck
 from ..audit.model_test import NO_SKILL, REVERSED
-from ..audit.score_check import ScoreCheck
-from ..audit.verdict import SweepAnalysis
 from ..core.errors import normalise_name
-from ..metrics.error_tests import ALPHA
-from ..metrics.harm import Harm, find_harm
-from .audit import baseline_auc, could_miss, sweep_headline
-from .commands import Call
-from .harm import after_sentence, harm_answer, harm_plot
-from .next_steps import after_model, after_sweep
-from medmicn_short.report.own_model import (
+from ..metrics.fairness import ALPHA
+from ..metrics.subgroups import Harm, find_harm
+from medmicn_short.report.audit import (
     OWN_ACCESS,
     SCORES_ALONE,
     correction_answer,
@@ -31,9 +25,12 @@ from medmicn_short.report.own_model import (
     lean_limits,
     own_headline,
 )
+from .groups import adjusted_text, after_sentence, harm_answer, harm_plot, margin_text
+from .next_steps import after_model, after_sweep
 from .page import ACCESS, SYNTHETIC, Answers, Block, Section, Tone
-from .subgroups import adjusted_text, margin_text
-from .sureness import evidence_grade, how_sure, p_text
+from .sweep import baseline_auc, could_miss, sweep_headline
+from .words import Call, evidence_grade, how_sure, p_text
+from ..short.verdict import SweepAnalysis
 
 # %% ../../nbs/report/answers.ipynb #6b146b0c
 FOUND, SURE, HARMED, NEXT = "What was found?", "How sure is it?", "Who is harmed?", "What next?"

@@ -6,26 +6,23 @@
 __all__ = ['sweep_sentences', 'remedy_sentences', 'lean_sentences', 'score_methods', 'audit_methods', 'fairness_methods',
            'batch_methods']
 
-# %% ../../nbs/report/audit_methods.ipynb #20a836df
+# %% ../../nbs/report/audit_methods.ipynb #09ed4360
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from typing import Any
 
 import pandas as pd
 
-from ..audit.mitigation import MitigatedModel
-from ..audit.model_check import ModelCheck
+from ..audit.lean import FOLDS
+from ..audit.model_check import ModelCheck, ScoreCheck
 from ..audit.pipeline import Findings, Study
-from ..audit.probes import FOLDS
-from ..audit.repeats import REPEAT_SCALES, SURE
-from ..audit.score_check import ScoreCheck
-from ..audit.verdict import SweepAnalysis
 from ..data.cohort import Cohort
+from ..metrics.predictions import Targets
 from ..metrics.subgroups import FairnessOptions
-from ..metrics.targets import Targets
 from ..models.backbones import BackboneSpec
 from .classifier_methods import backbone_sentence, describe_remedy
-from medmicn_short.report.methods import (
+from .page import Section
+from medmicn_short.report.words import (
     concepts_sentence,
     count_words,
     data_sentences,
@@ -34,9 +31,10 @@ from medmicn_short.report.methods import (
     methods_section,
     subgroup_sentences,
 )
-from .page import Section
+from ..short.mitigation import MitigatedModel
+from ..short.verdict import REPEAT_SCALES, SURE, SweepAnalysis
 from ..training.fine_tuning import BASE_EPOCHS
-from ..training.records import name_backbone
+from ..training.saving import name_backbone
 
 # %% ../../nbs/report/audit_methods.ipynb #486b632b
 def _trained_sentences(study: Study, evidence: SweepAnalysis, spec: BackboneSpec | None) -> list[str]:

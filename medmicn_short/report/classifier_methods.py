@@ -6,18 +6,19 @@
 __all__ = ['describe_head', 'backbone_sentence', 'describe_remedy', 'model_sentences', 'saliency_source', 'classifier_methods',
            'labelling_methods']
 
-# %% ../../nbs/report/classifier_methods.ipynb #a6994aa8
+# %% ../../nbs/report/classifier_methods.ipynb #67ba23ce
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pandas as pd
 
-from ..concepts.filters import ConceptScores
+from ..concepts.labelling import ConceptScores
 from ..data.cohort import Cohort
 from ..metrics.subgroups import FairnessOptions
 from ..models.backbones import BackboneSpec
 from ..models.network import ModelConfig
-from medmicn_short.report.methods import (
+from .page import Section
+from medmicn_short.report.words import (
     concepts_sentence,
     count_words,
     data_sentences,
@@ -26,9 +27,7 @@ from medmicn_short.report.methods import (
     methods_section,
     subgroup_sentences,
 )
-from .page import Section
-from ..training.records import name_backbone
-from ..training.saving import ModelMetadata
+from ..training.saving import ModelMetadata, name_backbone
 from ..training.trainer import kept_epoch
 
 # %% ../../nbs/report/classifier_methods.ipynb #bb4a0e75

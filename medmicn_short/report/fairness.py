@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fairness_headline', 'score_notes', 'fairness_answers', 'fairness_outline']
 
-# %% ../../nbs/report/fairness.ipynb #18f533d1
+# %% ../../nbs/report/fairness.ipynb #dbedfd11
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +15,7 @@ from ..audit.model_check import ModelCheck
 from ..core.errors import format_list
 from ..core.files import to_jsonable
 from ..data.cohort import Cohort, class_titles
-from ..metrics.harm import Harm, find_harm
+from ..metrics.subgroups import Harm, find_harm
 from medmicn_short.report.answers import (
     FOUND,
     HARMED,
@@ -26,14 +26,11 @@ from medmicn_short.report.answers import (
     rank_attributes,
     true_sign_caution,
 )
-from .commands import Call
-from .groups import Subgroups
-from .harm import harm_answer, harm_plot
+from .audit import DETAIL, SCORES_ALONE, lean_answer
+from .groups import Subgroups, finding_text, harm_answer, harm_plot, subgroup_plot, subgroup_section
 from .next_steps import Step, look_further, more_patients
-from .own_model import DETAIL, SCORES_ALONE, lean_answer
 from .page import ACCESS, RESEARCH_USE, SYNTHETIC, Answers, Block, Section
-from .subgroups import finding_text, subgroup_plot, subgroup_section
-from .sureness import evidence_grade, how_sure
+from .words import Call, evidence_grade, how_sure
 
 # %% ../../nbs/report/fairness.ipynb #37daf153
 def fairness_headline(findings: Mapping[str, Mapping[str, Any]]) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['labelling_answer_section', 'control_plot', 'extremes_plot', 'trust_sections']
 
-# %% ../../nbs/report/labelling.ipynb #48372e62
+# %% ../../nbs/report/labelling.ipynb #a25ffa3e
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -16,13 +16,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..concepts.filters import ConceptScores
+from ..concepts.labelling import ConceptScores
 from ..core.errors import counted, format_list
-from ..core.results import private_folder
+from ..core.files import private_folder
 from ..data.cohort import Cohort, class_titles
 from .answers import FOUND, NEXT, SURE
-from .card import show_image
-from .commands import Call
+from .cards import show_image
 from .next_steps import Step
 from medmicn_short.report.page import (
     AUTOMATIC,
@@ -37,6 +36,7 @@ from medmicn_short.report.page import (
     Section,
     check_notes,
 )
+from .words import Call
 
 # %% ../../nbs/report/labelling.ipynb #49c8373b
 def _sureness(kept: pd.DataFrame) -> str:

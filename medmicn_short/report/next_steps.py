@@ -6,7 +6,7 @@
 __all__ = ['MARGIN', 'Step', 'another_seed', 'more_patients', 'settle_sweep', 'look_further', 'after_sweep', 'settle_model',
            'after_model']
 
-# %% ../../nbs/report/next_steps.ipynb #2f2c90aa
+# %% ../../nbs/report/next_steps.ipynb #121057a3
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,16 +15,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..audit.config import DEFAULT_AUDIT
-from ..audit.inputs import with_folds
 from ..audit.model_check import ModelCheck
 from ..audit.model_test import NO_SKILL, REVERSED
-from ..audit.verdict import MIN_MODELS, MIN_MOVE, SweepAnalysis
 from ..core.errors import format_list
-from ..metrics.error_tests import MIN_PATIENTS, too_few_patients
-from ..metrics.targets import Targets
-from .commands import Call
+from ..metrics.fairness import MIN_PATIENTS, too_few_patients
+from ..metrics.predictions import Targets
 from .page import Block, Command
+from .words import Call
+from ..short.options import DEFAULT_AUDIT
+from ..short.verdict import MIN_MODELS, MIN_MOVE, SweepAnalysis, with_folds
 from ..training.fine_tuning import BASE_EPOCHS
 
 # %% ../../nbs/report/next_steps.ipynb #25f58d69

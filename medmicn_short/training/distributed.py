@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Task', 'Shared', 'Result', 'keep_workers', 'worker_threads', 'on_cluster']
 
-# %% ../../nbs/training/distributed.ipynb #00ed6cf3
+# %% ../../nbs/training/distributed.ipynb #7cac915e
 import threading
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence

@@ -6,7 +6,7 @@
 __all__ = ['CACHE_VERSION', 'weights_digest', 'Store', 'cached_together', 'cached_rows', 'batch_size_for', 'feature_store',
            'extract_features', 'own_key', 'own_outputs']
 
-# %% ../../nbs/training/features.ipynb #5fec8e2e
+# %% ../../nbs/training/features.ipynb #0cda482e
 import uuid
 import warnings
 from collections import defaultdict
@@ -24,15 +24,13 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
 
 from ..core.cache import cache_job, read_tensors, use_entry, write_tensors
-from ..core.cores import side_by_side
 from ..core.errors import InputError, format_list
 from ..core.files import digest, file_digest
 from ..core.progress import track
-from ..core.settings import cache_folder, fast_dtype, mixed_precision
+from ..core.settings import cache_folder, fast_dtype, mixed_precision, side_by_side
 from ..data.images import check_images
 from ..models.adapters import ModelAdapter, Step, find_stages, run_with_stages
-from ..models.backbones import GRID_CELLS, Backbone, pool_grid
-from ..models.folding import folded
+from ..models.backbones import GRID_CELLS, Backbone, folded, pool_grid
 
 # %% ../../nbs/training/features.ipynb #6160131f
 CACHE_VERSION = 2
