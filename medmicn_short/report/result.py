@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import pandas as pd
 import torch
@@ -27,6 +27,7 @@ from ..core.files import new_run_name, private_folder, staged_results, to_jsonab
 from ..core.settings import describe_device
 from .page import Command, Section, flatten, page_html, save_page, shareable_section
 from .shareable import PLACES, Anonymiser, Redactor, find_names, pseudonymise
+from .words import in_templates, render
 
 # %% ../../nbs/report/result.ipynb #9c485f7e
 class Result(ABC):
@@ -34,10 +35,12 @@ class Result(ABC):
 
     provenance: dict[str, Any]
 
-    @property
-    @abstractmethod
+    template: ClassVar[str]  # whose macro `page` is given this result
+
+    @cached_property
     def sections(self) -> list[Section]:
         """The report, with its answer first."""
+        return render(f"{self.template}.page", self)
 
     @property
     @abstractmethod
@@ -166,6 +169,7 @@ def provenance(parameters: Mapping[str, Any], data_hash: str, device: torch.devi
     }
 
 
+@in_templates
 def provenance_section(record: Mapping[str, Any]) -> Section:
     """That record as a table."""
 
@@ -176,5 +180,6 @@ def provenance_section(record: Mapping[str, Any]) -> Section:
     places = {key: value for key, value in record.get("parameters", {}).items() if key in PLACES and value}
     public = {**record, "parameters": {k: v for k, v in record.get("parameters", {}).items() if k not in PLACES}}
     rows = [(key.replace("_", " "), line(value)) for key, value in public.items() if key != "call"]
-    rows += [("files and addresses", Private(line(places)))] * bool(places)
+    if places:
+        rows.append(("files and addresses", Private(line(places))))
     return Section("Provenance", [pd.DataFrame(rows, columns=["", "Value"], dtype=object)], folded=True)

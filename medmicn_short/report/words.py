@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['TEMPLATES', 'REFERENCES', 'SPLIT_NAMES', 'METHODS', 'join_words', 'in_templates', 'render', 'say', 'p_text',
-           'evidence_grade', 'how_sure', 'Call', 'name_objects', 'record_call', 'recorded_call', 'find_references',
-           'describe_source', 'count_words', 'size_sentences', 'split_sentence', 'data_sentences', 'subgroup_sentences',
-           'concepts_sentence', 'software_sentence', 'methods_section']
+           'evidence_grade', 'how_sure', 'Call', 'name_objects', 'record_call', 'recorded_call', 'small_groups',
+           'find_references', 'describe_source', 'count_words', 'size_sentences', 'split_sentence', 'data_sentences',
+           'subgroup_sentences', 'concepts_sentence', 'software_sentence', 'methods_section']
 
 # %% ../../nbs/report/words.ipynb #5ebd3d38
 import re
@@ -26,11 +26,13 @@ from jinja2.lexer import Token, TokenStream
 
 from ..core.errors import Private, counted, format_list
 from ..core.files import to_jsonable
-from ..data.cohort import Cohort, CohortRecord, record_cohort
-from ..metrics.fairness import ALPHA
+from ..data.cohort import Cohort, CohortRecord, class_titles, record_cohort
+from ..data.values import usual_kind
+from ..metrics.fairness import ALPHA, MIN_PATIENTS
 from ..metrics.subgroups import FairnessOptions
 from .page import Answers, Command, Plot, Section
 from .shareable import Redactor
+from ..scan.candidates import glance_notes
 
 # %% ../../nbs/report/words.ipynb #52f1ab5a
 _BREAK, _HELD, _PRIVATE = (f"<{uuid4().hex}>" for _ in range(3))
@@ -109,7 +111,7 @@ TEMPLATES = Environment(
 TEMPLATES.globals |= {"section": _section, "answers": _answers, "question": _question}
 TEMPLATES.globals |= {"bullets": _bullets, "figure": _figure, "zip": zip, "isna": pd.isna}
 TEMPLATES.filters |= {"f": format, "n": "{:,}".format, "counted": counted, "listed": format_list, "joined": join_words}
-TEMPLATES.filters |= {"line": _line}
+TEMPLATES.filters |= {"line": _line, "private": Private}
 
 # %% ../../nbs/report/words.ipynb #4e035da8
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -117,7 +119,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 def in_templates(function: _Function) -> _Function:
     """Let templates call `function`, by its name. It gives a plot, a table or numbers."""
-    TEMPLATES.globals[function.__name__] = function
+    if function.__module__ != "__main__" or function.__name__ not in TEMPLATES.globals:  # the package's copy stays
+        TEMPLATES.globals[function.__name__] = function
     return function
 
 
@@ -149,6 +152,9 @@ _GRADES = {0.001: "very strong", 0.01: "strong", 0.025: "moderate", ALPHA: "weak
 def evidence_grade(p: float) -> str:
     """How strong the evidence is: from "very strong" to "weak" for a finding, then "not quite enough" or "none"."""
     return next((grade for limit, grade in _GRADES.items() if p < limit), "none")
+
+
+TEMPLATES.filters |= {"p": p_text, "grade": evidence_grade}
 
 # %% ../../nbs/report/words.ipynb #ccd679a2
 _OPENINGS = {
@@ -260,6 +266,21 @@ def recorded_call(record: Mapping[str, Any]) -> Call | None:
     return Call(
         call["name"], {name: record["parameters"][name] for name in call["options"]}, call["objects"], call["data"]
     )
+
+# %% ../../nbs/report/words.ipynb #5f292522
+@in_templates
+def small_groups(cohort: Cohort) -> list[str]:
+    """Each class or group that has too few patients to judge, with their number."""
+    table, titles = cohort.table, dict(zip(cohort.classes, class_titles(cohort.task, cohort.classes), strict=True))
+    columns = {"class": table.label.map(titles)}
+    columns |= {name: table[name] for name in cohort.attributes if usual_kind(table[name]) == "categorical"}
+    sizes = {name: table.patient.groupby(values).nunique() for name, values in columns.items()}
+    return [f"{name} {group} ({n})" for name, size in sizes.items() for group, n in size.items() if n < MIN_PATIENTS]
+
+
+TEMPLATES.globals |= {
+    function.__name__: function for function in (record_cohort, glance_notes, class_titles, recorded_call)
+}
 
 # %% ../../nbs/report/words.ipynb #e0155971
 REFERENCES = {
