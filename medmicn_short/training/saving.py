@@ -156,9 +156,8 @@ class RiskRecord(BaseModel):
 
 def class_shares(cohort: Cohort) -> np.ndarray:
     """Each class's share of the images that are not for testing."""
-    return (
-        cohort.table.label[cohort.table.split != "test"].value_counts(normalize=True)[list(cohort.classes)].to_numpy()
-    )
+    labels = cohort.table.label[cohort.table.split != "test"]
+    return labels.value_counts(normalize=True)[list(cohort.classes)].to_numpy()
 
 
 def record_risks(
