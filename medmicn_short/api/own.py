@@ -30,12 +30,10 @@ from ..data.extra_tables import match_classes
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from ..data.values import is_missing, parse_numbers
 from ..metrics.subgroups import resolve_names
-from ..models.adapters import ModelAdapter, Reading, settle_on_noise
+from ..models.adapters import STEPS, ModelAdapter, Preparation, Reading, settle_on_noise
 from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
 from medmicn_short.models.external import (
-    STEPS,
-    Preparation,
     function_model,
     hugging_face_model,
     is_hugging_face,
@@ -77,13 +75,8 @@ def _from_checkpoint(name: str, path: Path, layer: str | None, preparation: Prep
     if is_hugging_face(name):
         own = hugging_face_model(name, layer, preparation, checkpoint)
     else:
-        size = preparation.image_size or preparation.prepared_size()
-        built = rebuild(name, checkpoint, size, preparation.stated_mean())
-        read, how = preparation.reader(built.size, built.mean, built.std, built.channels)
-        title = f"your {name} from {built.library} ({how}; up to {layer or 'its last linear layer'})"
-        own = ModelAdapter(built.network, layer, read, title, head=built.head)
-        own.notes = built.notes
-    own.output_names, own.notes = checkpoint.classes, (*own.notes, *notes)
+        own = rebuild(name, checkpoint, preparation, layer)
+    own.output_names, own.notes = recorded.get("classes"), (*own.notes, *notes)
     own.activation = recorded.get("activation", own.activation)
     return own
 

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['USUAL_ENTRIES', 'Size', 'to_plain', 'Checkpoint', 'find_settings', 'read_checkpoint', 'split_prefix', 'name_layers',
-           'build_head', 'Rebuilt', 'rebuild']
+           'build_head', 'rebuild']
 
 # %% ../../nbs/models/checkpoints.ipynb #06bee912
 import json
@@ -15,7 +15,7 @@ from argparse import Namespace
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +30,7 @@ from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
 from torch import Tensor, nn
 
 from ..core.errors import InputError, format_list
+from .adapters import ModelAdapter, Preparation
 
 # %% ../../nbs/models/checkpoints.ipynb #b102e1dd
 _USUAL = re.compile(
@@ -133,12 +134,11 @@ def _load(path: Path) -> Any:
 # %% ../../nbs/models/checkpoints.ipynb #1c093fb6
 @dataclass(frozen=True)
 class Checkpoint:
-    """The weights in a file, the names of the classes if it has them, and notes on what was left out."""
+    """The weights in a file, what else it records, and notes on what was left out."""
 
     path: Path
     state: dict[str, Tensor]
-    classes: tuple[str, ...] | None
-    notes: tuple[str, ...]
+    notes: tuple[str, ...] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # as `find_settings` gives them
 
 # %% ../../nbs/models/checkpoints.ipynb #e73a7ca0
@@ -245,7 +245,7 @@ def read_checkpoint(path: str | Path) -> Checkpoint:
     taken = titles.pop(usual[0])
     notes = (f"The checkpoint's weights in {taken} were used, and not those in {format_list(titles.values())}.",)
     settings = find_settings(saved) | _tensor_settings(sets[usual[0]])
-    return Checkpoint(path, sets[usual[0]], settings.get("classes"), notes if titles else (), settings)
+    return Checkpoint(path, sets[usual[0]], notes if titles else (), settings)
 
 # %% ../../nbs/models/checkpoints.ipynb #164d0613
 def split_prefix(state: Mapping[str, Tensor], first: str) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -421,22 +421,12 @@ def _move_head(state: dict[str, Tensor], outside: dict[str, Tensor], outline: nn
         state[f"{place}.{name}"] = source.pop(f"{head}.{name}")
     return head
 
-# %% ../../nbs/models/checkpoints.ipynb #af794238
-@dataclass(frozen=True)
-class Rebuilt:
-    """A trained network, and what is known of its inputs and outputs."""
-
-    network: nn.Module
-    library: str
-    head: str | None  # the layer whose input is the representation; None: the last linear layer
-    channels: int
-    size: int | None  # if the weights tell it
-    mean: tuple[float, ...]  # the library's usual values
-    std: tuple[float, ...]
-    notes: tuple[str, ...]
-
 # %% ../../nbs/models/checkpoints.ipynb #8e74ea9a
-def _fit(library: str, name: str, checkpoint: Checkpoint, size: Size, outline: Any, place: str) -> Rebuilt:
+_Fit = tuple[nn.Module, str | None, list[str]]
+
+
+def _fit(library: str, name: str, checkpoint: Checkpoint, size: Size, outline: Any, place: str) -> _Fit:
+    """The network, the layer that reads its features unless that is its last linear one, and notes."""
     numbered, pooling = name_layers(checkpoint.state, outline, place), checkpoint.settings.get("pooling")
     state, outside = split_prefix(numbered or checkpoint.state, next(iter(outline.state_dict())))
     moved = _move_head(state, outside, outline, place)
@@ -467,10 +457,8 @@ def _fit(library: str, name: str, checkpoint: Checkpoint, size: Size, outline: A
         "The checkpoint has no head, so its outputs are features and not scores.": not tensors,
         "torchvision's transform_input was assumed, as for pretrained weights.": getattr(network, "transform_input", 0),
     }
-    notes = (*checkpoint.notes, *(remark for remark, applies in remarks.items() if applies))
-    usual = getattr(network, "pretrained_cfg", {"mean": IMAGENET_DEFAULT_MEAN, "std": IMAGENET_DEFAULT_STD})
     watched = None if isinstance(head, nn.Sequential) or (library == "timm" and tensors and not as_made) else place
-    return Rebuilt(network.eval(), library, watched, channels, trained, usual["mean"], usual["std"], notes)
+    return network, watched, [*checkpoint.notes, *(remark for remark, applies in remarks.items() if applies)]
 
 # %% ../../nbs/models/checkpoints.ipynb #deac4c1d
 def _libraries(name: str) -> list[str]:
@@ -483,7 +471,7 @@ def _libraries(name: str) -> list[str]:
     return [library for library in known if known[library]]
 
 
-def _fit_library(library: str, name: str, checkpoint: Checkpoint, size: Size) -> Rebuilt | str:
+def _fit_library(library: str, name: str, checkpoint: Checkpoint, size: Size) -> _Fit | str:
     """The network, or why the checkpoint does not fit."""
     reasons = []
     try:
@@ -498,22 +486,40 @@ def _fit_library(library: str, name: str, checkpoint: Checkpoint, size: Size) ->
     return f"{library}'s {name} ({reasons[0]})"
 
 # %% ../../nbs/models/checkpoints.ipynb #157a2aff
-def rebuild(name: str, checkpoint: Checkpoint, size: Size = None, mean: Sequence[float] | None = None) -> Rebuilt:
-    """The architecture `name`, filled with the checkpoint's weights. `size` and `mean` are its images', if known."""
-    results = [_fit_library(library, name, checkpoint, size) for library in _libraries(name)]
-    if not (fits := [result for result in results if isinstance(result, Rebuilt)]):
+_IMAGENET = IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+
+
+def _usual_pixels(network: Any) -> tuple[Sequence[float], Sequence[float]]:
+    usual = getattr(network, "pretrained_cfg", None)
+    return (tuple(usual["mean"]), tuple(usual["std"])) if usual else _IMAGENET
+
+
+def _choose_library(name: str, fits: Mapping[str, _Fit], checkpoint: Checkpoint, mean: Any) -> tuple[str, list[str]]:
+    if len(fits) == 1 or any("AuxLogits." in key for key in checkpoint.state):  # only torchvision adds that unasked
+        return list(fits)[-1], []
+    same, stated = _usual_pixels(fits["timm"][0]) == _IMAGENET, np.zeros(1) if mean is None else np.ravel(mean)
+    imagenet = len(stated) == 3 and any(np.allclose(stated / top, _IMAGENET[0], atol=0.005) for top in (1, 255))
+    library = "torchvision" if imagenet and not same else "timm"
+    which = "whose usual mean and SD are the same" if same else f"whose usual means differ; {library}'s was used"
+    return library, [f"The checkpoint fits {name} in both timm and torchvision, {which}."]
+
+
+def rebuild(name: str, checkpoint: Checkpoint, preparation: Preparation, layer: str | None = None) -> ModelAdapter:
+    """The architecture `name`, filled with the checkpoint's weights."""
+    size = preparation.image_size or preparation.prepared_size()
+    results = {library: _fit_library(library, name, checkpoint, size) for library in _libraries(name)}
+    if not (fits := {library: result for library, result in results.items() if not isinstance(result, str)}):
         pooling = f", with the pooling {kind} that it records," if (kind := checkpoint.settings.get("pooling")) else ""
         raise InputError(
-            f"{checkpoint.path}{pooling} does not fit {', nor '.join(map(str, results))}. Check the architecture's "
-            "name (`backbone` in a report). If the network is of your own design, give the module itself to "
-            "`audit_model`, or export it to ONNX."
+            f"{checkpoint.path}{pooling} does not fit {', nor '.join(map(str, results.values()))}. Check the "
+            "architecture's name (`backbone` in a report). If the network is of your own design, give the module "
+            "itself to `audit_model`, or export it to ONNX."
         )
-    if len(fits) == 1 or any("AuxLogits." in key for key in checkpoint.state):  # only torchvision adds that unasked
-        return fits[-1]
-    same = (tuple(fits[0].mean), tuple(fits[0].std)) == (IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD)
-    stated = np.zeros(1) if mean is None else np.ravel(mean)
-    imagenet = len(stated) == 3 and any(np.allclose(stated / top, fits[1].mean, atol=0.005) for top in (1, 255))
-    taken = fits[1] if imagenet and not same else fits[0]
-    which = "whose usual mean and SD are the same" if same else f"whose usual means differ; {taken.library}'s was used"
-    note = f"The checkpoint fits {name} in both timm and torchvision, {which}."
-    return replace(taken, notes=(note, *taken.notes))
+    library, which = _choose_library(name, fits, checkpoint, preparation.stated_mean())
+    network, head, notes = fits[library]
+    stem, (trained, _) = _stem(network)[1], _trained_size(network, network.state_dict()) or (None, 1)
+    read, how = preparation.reader(trained, *_usual_pixels(network), stem.weight.shape[1] if stem else 3)
+    title = f"your {name} from {library} ({how}; up to {layer or 'its last linear layer'})"
+    own = ModelAdapter(network, layer, read, title, head=head)
+    own.notes = (*which, *notes)
+    return own
