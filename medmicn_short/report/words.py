@@ -121,6 +121,8 @@ def in_templates(function: _Function) -> _Function:
     """Let templates call `function`, by its name. It gives a plot, a table or numbers."""
     if function.__module__ != "__main__" or function.__name__ not in TEMPLATES.globals:  # the package's copy stays
         TEMPLATES.globals[function.__name__] = function
+        if TEMPLATES.cache:  # a template that has run keeps its own copy of the names
+            TEMPLATES.cache.clear()
     return function
 
 
