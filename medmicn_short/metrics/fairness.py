@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['ALPHA', 'POWER', 'MIN_PATIENTS', 'odds_change', 'signed_slopes', 'group_rates', 'unfairness', 'association_p',
            'adjusted_test', 'unfairness_p', 'scores_p', 'score_test', 'too_few_patients', 'Unfairness',
-           'judge_predictions', 'Baseline', 'judge_baseline', 'judge_folds', 'adjust_verdicts']
+           'judge_predictions', 'judge_errors', 'rate_table', 'Baseline', 'judge_baseline', 'judge_folds',
+           'adjust_verdicts']
 
 # %% ../../nbs/metrics/fairness.ipynb #6d014e57
 import math
@@ -30,6 +31,7 @@ from medmicn_short.metrics.inference import (
 )
 from .intervals import rate_interval
 from medmicn_short.metrics.predictions import (
+    Predictions,
     Targets,
     class_rows,
     join_predictions,
@@ -183,6 +185,17 @@ def judge_predictions(y_pred: np.ndarray, test: Targets, confounders: Sequence[A
     return Unfairness(found.p_value, None, found)
 
 # %% ../../nbs/metrics/fairness.ipynb #ef029527
+def judge_errors(predictions: Predictions) -> Unfairness:
+    """Test one model's answers for its test images."""
+    test = predictions.part("test")
+    return judge_predictions(test.outcome, test.targets)
+
+
+def rate_table(predictions: Predictions) -> pd.DataFrame:
+    """Of one model's test images: rate, group or intercept, patients, estimate, low, high."""
+    return _rate_table(predictions.part("test").outcome, predictions.targets.part("test"))
+
+
 def _rate_table(y_pred: np.ndarray, test: Targets) -> pd.DataFrame:
     attribute, sides, keys = test.attribute, class_rows(test.label), [{"rate": "tpr"}, {"rate": "fpr"}]
     if test.classes:

@@ -7,6 +7,7 @@ __all__ = ['Estimate', 'clustered_variance', 'rate_interval', 'auc_interval', 'p
            'concept_auc', 'concept_table', 'attribute_macro_f1']
 
 # %% ../../nbs/metrics/intervals.ipynb #42ff80d2
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,17 +53,18 @@ def rate_interval(hits: np.ndarray, patient: np.ndarray, level: float = 0.95) ->
     )
 
 
-def auc_interval(scores: np.ndarray, positive: np.ndarray, patient: np.ndarray) -> Estimate:
-    """The AUC of `scores` (n,), with its 95% interval."""
-    if positive.all() or not positive.any():
+def auc_interval(
+    scores: np.ndarray, label: np.ndarray, patient: np.ndarray, codes: Iterable[int] | None = None
+) -> Estimate:
+    """The AUC of `scores` (n,) and its 95% interval. Of `scores` (n, classes), the mean over the classes `codes`."""
+    if len(present := np.unique(label)) < 2:
         return Estimate()
-    placement = placements(scores, positive)
-    return _wilson(
-        float(placement[positive].mean()),
-        *clustered_variance(placement, [positive, ~positive], patient),
-        len(scores) ** 2,
-        0.95,
-    )
+    if scores.ndim > 1:
+        codes = present[int(scores.shape[1] == 2) :] if codes is None else codes
+        each = [auc_interval(scores[:, code], label == code, patient) for code in codes]
+        return Estimate(*np.mean(each or [Estimate()], 0).tolist())
+    variance, patients = clustered_variance(placements(scores, label), [label, ~label], patient)
+    return _wilson(float(auc(scores, label)), variance, patients, len(scores) ** 2, 0.95)
 
 # %% ../../nbs/metrics/intervals.ipynb #8c8d833e
 def percent_decimals(low: float, high: float) -> int:
