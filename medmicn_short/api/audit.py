@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_COLUMNS', 'ScoreAudit', 'ConceptAttribution', 'wrap_trace', 'Mitigation', 'wrap_mitigation', 'Audit',
-           'wrap_findings', 'with_every_column', 'ColumnAudits', 'audit_every_column', 'audit_cohort', 'shortcut_test',
-           'audit_scores']
+           'wrap_findings', 'with_every_column', 'ColumnAudits', 'audit_every_column', 'prepare_audit', 'audit_cohort',
+           'shortcut_test', 'audit_scores']
 
 # %% ../../nbs/api/audit.ipynb #0b429807
 import time
@@ -34,6 +34,7 @@ from ..data.tables import same_index
 from ..data.values import MAX_GROUPS, usual_kind
 from ..explain.saliency import AttributeSaliency
 from ..metrics.fairness import Baseline, adjust_verdicts
+from ..metrics.predictions import Targets
 from ..metrics.subgroups import make_fairness_options
 from ..models.adapters import ModelAdapter
 from ..models.backbones import describe_backbone
@@ -385,6 +386,14 @@ def audit_every_column(cohort: Cohort, config: AuditConfig, audit: Callable[[Coh
     set_aside |= {name: f"its audit was refused. {error.removesuffix('.')}" for name, error in failed.items()}
     own: dict[str, Any] = {one.name: getattr(best, one.name) for one in fields(Audit)} | {"provenance": record}
     return ColumnAudits(**own, index=index, audits=audits, set_aside=set_aside)
+
+# %% ../../nbs/api/audit.ipynb #08bdcc62
+def prepare_audit(
+    cohort: Cohort, config: AuditConfig, own: ModelAdapter | None = None, scored: bool = False
+) -> tuple[Cohort, Targets, list[str]]:
+    """The rows to audit, their targets, and what was assumed."""
+    study = prepare_study(cohort, config, own, scored)
+    return study.cohort, study.targets, list(study.cautions)
 
 # %% ../../nbs/api/audit.ipynb #584a7113
 def _check(study: Study, scores: np.ndarray, features: np.ndarray | None, access: str) -> ScoreAudit:

@@ -6,10 +6,10 @@ One feature shows the disease dimly, another shows age, and the ill are older.
 import numpy as np
 import torch
 
-from medmicn_short.audit.sweep import run_sweep
-from medmicn_short.audit.verdict import AuditMetadata, SweepAnalysis, analyse_sweep
-from medmicn_short.data.attribute import Attribute
-from medmicn_short.metrics.targets import Targets
+from medmicn_short.short.sweep import run_sweep
+from medmicn_short.short.verdict import AuditMetadata, SweepAnalysis, analyse_sweep
+from medmicn_short.data.values import Attribute
+from medmicn_short.metrics.predictions import Targets
 
 
 def toy_evidence(groups: bool = False, classes: tuple[str, ...] = ()) -> SweepAnalysis:
