@@ -29,9 +29,19 @@ from ..core.errors import normalise_name
 from ..core.files import to_jsonable
 from ..data.splits import SPLITS
 from ..data.values import Attribute, banded
-from ..metrics.fairness import ALPHA, MIN_PATIENTS, Baseline, odds_change, too_few_patients, unfairness
+from medmicn_short.metrics.fairness import (
+    ALPHA,
+    MIN_PATIENTS,
+    Baseline,
+    judge_errors,
+    odds_change,
+    rate_table,
+    too_few_patients,
+    unfairness,
+)
 from ..metrics.intervals import percent_decimals
 from ..metrics.predictions import Targets, class_aucs, mean_auc
+from ..metrics.predictions import auc as area
 from ..metrics.subgroups import BANDS, Harm
 from medmicn_short.report.page import (
     ACCESS,
@@ -297,8 +307,21 @@ def class_table(evidence: SweepAnalysis) -> pd.DataFrame:
     return class_results(evidence.targets, evidence.baseline)
 
 
-def class_results(targets: Targets, baseline: Baseline) -> pd.DataFrame:
+def class_results(targets: Any, baseline: Any = None) -> pd.DataFrame:
     """`class_table` for any one model."""
+    if baseline is None:
+        test = targets.part("test")
+        members = {code: test.targets.label == code for code in np.unique(test.targets.label)}
+        rows = [
+            (
+                test.targets.classes[code],
+                test.targets[own].patients,
+                area(test.scores[code], own),
+                test.outcome[own].mean(),
+            )
+            for code, own in members.items()
+        ]
+        return pd.DataFrame(rows, columns=["class", "patients", "auc", "accuracy"])
     rows, test = targets.split == "test", targets.part("test")
     codes, y_pred = np.unique(test.label), baseline.y_pred[rows]
     aucs = class_aucs(baseline.scores[None][..., rows], test)(np.ones((1, len(y_pred))))
@@ -639,7 +662,7 @@ def figure_sections(evidence: SweepAnalysis) -> list[Section]:
 # %% ../../nbs/report/sweep.ipynb #11f1cb6e
 MARGIN = 0.1  # the widest gap in error rates that we suggest accepting
 TEMPLATES.globals["MARGIN"] = MARGIN
-for _function in (disease_name, odds_change, percent_decimals):
+for _function in (disease_name, judge_errors, rate_table, odds_change, percent_decimals):
     in_templates(_function)
 
 
