@@ -89,7 +89,8 @@ def _origin(source: str | Path | pd.DataFrame, cohort: Cohort) -> tuple[bool, li
         if record["format_version"] > RECORD_FORMAT:
             raise ValueError("it is from a newer release; upgrade medmicn_short")
         leak = "These labels were fitted under another split, so test patients may have shaped them. Use one seed."
-        return bool(record["automatic"]), [record["method"], *[leak] * (record["test_split"] != _test_split(cohort))]
+        same_split = record["test_split"] == _test_split(cohort)
+        return bool(record["automatic"]), [record["method"]] if same_split else [record["method"], leak]
     except (ValueError, KeyError, TypeError) as error:
         problem = f"should say who made the labels, but cannot be read ({error})"
         raise InputError(f"{path} {problem}. Mend or move it.") from None
@@ -235,7 +236,7 @@ def add_findings(cohort: Cohort, values: pd.DataFrame) -> Cohort:
         table=add_columns(cohort.table, [new]),
         attributes=(*cohort.attributes, *new),
         proposed=tuple(dict.fromkeys([*cohort.proposed, *values])),
-        notes=(*cohort.notes, *[proposed_caution(list(values))] * bool(len(values.columns))),
+        notes=(*cohort.notes, proposed_caution(list(values))) if len(values.columns) else cohort.notes,
     )
 
 # %% ../../nbs/data/extra_tables.ipynb #a402764c
@@ -461,7 +462,7 @@ def _from_folder(folder: Path) -> tuple[list[str], list[str], list[str]]:
         raise InputError(f"There is no image in {folder}. Give a folder of PNG, JPEG, TIFF or DICOM files.")
     others = [path.name for path in sorted(set(files) - set(images))]
     note = counted(len(others), "file[s] that [is|are] no image [was|were] left out: ") + f"{format_list(others)}."
-    return list(map(str, images)), list(map(str, images)), [note] * bool(others)
+    return list(map(str, images)), list(map(str, images)), [note] if others else []
 
 
 def _from_table(table: Path, column: str, root: Path | None) -> tuple[list[str], list[str], list[str]]:

@@ -170,7 +170,7 @@ def folder_table(root: Path, image: str, label: str) -> tuple[pd.DataFrame, list
     rows = [(path.as_posix(), path.parts[bool(splits)], path.parts[0]) for path in labelled]
     table = pd.DataFrame(rows, columns=[image, label, "split"])
     note = counted(len(files) - len(labelled), "file[s] [was|were] left out: not images, or not in a class's folder.")
-    return table if splits else table.iloc[:, :2], [note] * (len(labelled) < len(files))
+    return table if splits else table.iloc[:, :2], [note] if len(labelled) < len(files) else []
 
 # %% ../../nbs/data/masks.ipynb #8b70cc36
 HEADER_FIELDS = ("age", "sex", "patient")
@@ -560,4 +560,4 @@ def locate_masks(
             notes.append(counted((~used).sum(), whose))
     without = images.nunique() - len({path for by_image in regions.values() for path in by_image})
     masks = MaskFiles({name: dict(by_image) for name, by_image in regions.items()})
-    return masks, notes + [counted(without, "image[s] [has|have] no mask.")] * bool(without)
+    return masks, [*notes, counted(without, "image[s] [has|have] no mask.")] if without else notes

@@ -332,11 +332,10 @@ def _range_notes(looks: Sequence[_Look], scaling: PixelScaling, given: bool) -> 
 def _header_notes(kinds: Counter[str], scaling: PixelScaling) -> list[str]:
     if scaling.window:
         deep = counted(kinds.total() - kinds["display"], "image[s] [was|were]")
-        return [
-            f"{deep} read with the window {scaling.window[0]:g},{scaling.window[1]:g} (centre, width).",
-            *[counted(kinds["display"], "image[s] [is|are] 8-bit or colour, and took no window.")]
-            * bool(kinds["display"]),
-        ]
+        notes = [f"{deep} read with the window {scaling.window[0]:g},{scaling.window[1]:g} (centre, width)."]
+        if kinds["display"]:
+            notes.append(counted(kinds["display"], "image[s] [is|are] 8-bit or colour, and took no window."))
+        return notes
     how = {
         "windowed": "[was|were] read with [its|their] own DICOM window[s]. Set `window` for one that all share.",
         "ct": "[is|are] CT with no window, read from -1024 to 3071 HU. Set `window`, such as lung, for contrast.",
@@ -396,7 +395,7 @@ def scaling_for_model(
             "This model is of an older format, and scales each DICOM or 16-bit image by that image's own pixels. A "
             "bright marker then darkens the whole scan, which can be a shortcut. Train it again to end that."
         )
-        return learnt, [note] * any(look.scan.kind != "display" for look in looks)
+        return learnt, [note] if any(look.scan.kind != "display" for look in looks) else []
     depth, ends = learnt.bit_depth or chosen.bit_depth, learnt.value_range or chosen.value_range
     scaling = replace(learnt, bit_depth=depth, value_range=ends)
     agree = scaling.window == chosen.window and chosen.bit_depth in (None, depth) and chosen.value_range in (None, ends)

@@ -427,5 +427,5 @@ def filter_rows(table: pd.DataFrame, where: str) -> tuple[pd.Series, list[str]]:
     if not passed.any():
         raise InputError(f"No row passes the filter {where}. {unmatched or 'Widen it.'}")
     count = f"A filter on {format_list(filter_columns(where))} left out {(~passed).sum():,} of {len(table):,} rows."
-    warning = " It names a value that no row has." * bool(unmatched)
+    warning = " It names a value that no row has." if unmatched else ""
     return passed, [count + warning, Private(f"The filter is {where}. {unmatched}".strip())]
