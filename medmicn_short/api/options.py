@@ -7,11 +7,31 @@ __all__ = ['FOLD_STEPS', 'FINAL_STEP', 'TRAINING_STEPS', 'EVALUATION_STEPS', 'FA
            'LabellingConfig', 'labelling_steps', 'FairnessConfig', 'ScanConfig', 'scan_steps']
 
 # %% ../../nbs/api/options.ipynb #d3e50d15
+from typing import Self
+
+from pydantic import model_validator
+
+from ..core.errors import InputError
 from ..core.options import BackboneConfig, Config, option
 from ..short.options import ConfounderConfig
 
 # %% ../../nbs/api/options.ipynb #432de4d9
-class _FurtherOptions(Config):
+class FoldsConfig(Config):
+    """The options of a cross-validation."""
+
+    folds: int | None = option(
+        None, "testing", "Cross-validate in this many folds of patients. The default is one split.", ge=2, le=20
+    )
+    repeats: int = option(1, "testing", "How many times to cross-validate, each with the next seed.", ge=1, le=20)
+
+
+FOLD_STEPS = ("Checking the images", "Training in each fold", "Fitting the baselines")
+FINAL_STEP = "Training on all patients"
+
+# %% ../../nbs/api/options.ipynb #75c66c95
+class ClassifierConfig(BackboneConfig):
+    """The options of a classifier and its training."""
+
     spatial: bool | None = option(
         None,
         "model",
@@ -27,24 +47,6 @@ class _FurtherOptions(Config):
         None, "use", "Set the threshold so that it finds this share of the positive class, such as 0.95.", gt=0, lt=1
     )
     specificity: float | None = option(None, "use", "Or one that clears this share of the other class.", gt=0, lt=1)
-
-
-class FoldsConfig(Config):
-    """The options of a cross-validation."""
-
-    folds: int | None = option(
-        None, "testing", "Cross-validate in this many folds of patients. The default is one split.", ge=2, le=20
-    )
-    repeats: int = option(1, "testing", "How many times to cross-validate, each with the next seed.", ge=1, le=20)
-
-
-FOLD_STEPS = ("Checking the images", "Training in each fold", "Fitting the baselines")
-FINAL_STEP = "Training on all patients"
-
-# %% ../../nbs/api/options.ipynb #75c66c95
-class ClassifierConfig(_FurtherOptions, BackboneConfig):
-    """The options of a classifier and its training."""
-
     head: str = option(
         "fused",
         "model",
@@ -97,6 +99,12 @@ class ClassifierConfig(_FurtherOptions, BackboneConfig):
         "The central share of the width and height that the model sees. The default is the data set's, or else 1.",
     )
 
+    @model_validator(mode="after")
+    def _check_threshold(self) -> Self:
+        if self.sensitivity and self.specificity:
+            raise InputError("One threshold cannot fix both. Give `sensitivity` or `specificity`.")
+        return self
+
 
 TRAINING_STEPS = ("Checking the images", "Preparing the images", "Training the classifier", "Listing its rules")
 EVALUATION_STEPS = ("Predicting every image", "Measuring the classifier")
@@ -110,10 +118,12 @@ class LabellingConfig(BackboneConfig):
         "labelling",
         "The vision-language model, as `hf-hub:NAME` or `local-dir:FOLDER`. The default is BiomedCLIP.",
     )
-    templates: str | None = option(
+    templates: str | list[str] | None = option(
         None, "labelling", "Prompts for a concept, such as `chest X-ray showing {}`. Put `|` between several."
     )
-    negated: str | None = option(None, "labelling", "Prompts for its absence, such as `chest X-ray without {}`.")
+    negated: str | list[str] | None = option(
+        None, "labelling", "Prompts for its absence, such as `chest X-ray without {}`."
+    )
     examples: str | None = option(
         None, "labelling", "A table of examples to label from, with the columns image, concept and present."
     )
