@@ -265,6 +265,11 @@ class ErrorCount(NamedTuple):
     rate: Estimate
     patient_rate: float  # with each patient counted once
 
+    @property
+    def swayed(self) -> bool:
+        """Whether a few patients with many images move the rate."""
+        return abs(self.rate.value - self.patient_rate) > 0.05
+
 
 def count_errors(wrong: np.ndarray, patient: np.ndarray) -> ErrorCount:
     """From whether each image's prediction is `wrong` (n,), and whose image it is."""
@@ -293,6 +298,7 @@ class Gap:
 
     code: int  # the class: of two, 1 for the ill and 0 for the well
     rows: np.ndarray  # (n,): the images of that class
+    attribute: Attribute
     bands: Attribute
     worse: Sequence[int] = ()  # positions in `bands.groups`
     better: Sequence[int] = ()
@@ -305,11 +311,15 @@ class Gap:
         members = self.rows & np.isin(self.bands.values, groups)
         return count_errors(wrong[members], patient[members])
 
+    def names(self, groups: Sequence[int]) -> list[str]:
+        return [self.bands.groups[group] for group in groups]
+
 # %% ../../nbs/metrics/subgroups.ipynb #98167e9f
 def _find_gap(wrong: np.ndarray, test: Targets, stratum: int, rows: np.ndarray, found: Unfairness) -> Gap:
     code, bands = int(test.label[rows][0]), banded(test.attribute, BANDS)
+    level = Gap(code, rows, test.attribute, bands)
     if not (found.unfair and found.dependence):
-        return Gap(code, rows, bands)
+        return level
     p_values = np.nan_to_num(found.dependence.contrasts[stratum], nan=1)
     # The test's outcome is a right answer, except among the well, where it is a false alarm.
     rises = found.dependence.directions[stratum] * (-1 if test.classes or code else 1)
@@ -320,10 +330,10 @@ def _find_gap(wrong: np.ndarray, test: Targets, stratum: int, rows: np.ndarray, 
     else:
         present = np.unique(bands.values[rows]).tolist()
         (worse, better), p_value = _compare_bands(rises[-1 if curved else 0], present, curved), p_values.min()
-    high, low = (Gap(code, rows, bands).count(wrong, test.patient, side).rate.value for side in (worse, better))
+    high, low = (level.count(wrong, test.patient, side).rate.value for side in (worse, better))
     if set(worse) & set(better) or not high > low:
-        return Gap(code, rows, bands)
-    return Gap(code, rows, bands, worse, better, float(p_value), bool(p_value < ALPHA), also)
+        return level
+    return replace(level, worse=worse, better=better, p_value=float(p_value), shown=bool(p_value < ALPHA), also=also)
 
 # %% ../../nbs/metrics/subgroups.ipynb #0f84d462
 @dataclass(frozen=True, eq=False)
@@ -338,6 +348,22 @@ class Harm:
     @property
     def shown(self) -> list[Gap]:
         return [gap for gap in self.gaps if gap.shown]
+
+    @property
+    def too_small(self) -> list[str]:
+        """The groups that have too few patients in some class."""
+        small = (
+            name
+            for gap in self.gaps
+            for group, name in enumerate(gap.bands.groups)
+            if len(np.unique(self.test.patient[gap.rows & (gap.bands.values == group)])) < MIN_PATIENTS
+        )
+        return list(dict.fromkeys(small))
+
+    def sides(self, gap: Gap, wrong: np.ndarray | None = None) -> list[ErrorCount]:
+        """The errors of the worse groups and of the better; or those of another model, which is `wrong` (n,)."""
+        wrong = self.wrong if wrong is None else wrong
+        return [gap.count(wrong, self.test.patient, groups) for groups in (gap.worse, gap.better)]
 
 
 def find_harm(y_pred: np.ndarray, test: Targets, confounders: Sequence[Attribute] = ()) -> Harm:
