@@ -7,7 +7,7 @@ __all__ = ['MAX_ATTRIBUTES', 'Fairness', 'assess_fairness', 'fairness_report']
 
 # %% ../../nbs/api/fairness.ipynb #d91594e6
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +16,8 @@ import pandas as pd
 import torch
 
 from .options import FAIRNESS_STEPS, FairnessConfig
-from ..audit.model_check import ModelCheck, check_each_attribute
+from ..audit.model_check import judge_held_out
+from ..audit.model_test import ModelTest
 from ..core.errors import InputError, format_list
 from ..core.files import digest, to_jsonable
 from ..core.options import LabelReading, with_options
@@ -25,38 +26,62 @@ from ..data.cohort import Cohort, Roles
 from ..data.extra_tables import scored_cohort
 from ..data.tables import array_cells, same_index
 from ..data.values import make_attribute
-from ..metrics.subgroups import FairnessOptions, make_fairness_options
-from ..report.audit import lean_summary
-from ..report.audit_methods import fairness_methods
-from ..report.fairness import fairness_outline, score_notes
+from ..metrics.predictions import Predictions
+from ..metrics.subgroups import FairnessOptions, Harm, find_harm, make_fairness_options
 from ..report.groups import Subgroups, analyse_subgroups
-from ..report.page import FORMAT_VERSION, Section
-from ..report.result import Result, provenance, provenance_section
-from ..report.words import name_objects, record_call, recorded_call
+from ..report.model import lean_summary
+from ..report.page import FORMAT_VERSION
+from ..report.result import Result, provenance
+from ..report.words import name_objects, record_call, render
 from ..short.options import ConfounderConfig
+from ..short.sweep import drop_unknown, make_targets
 
 # %% ../../nbs/api/fairness.ipynb #48a1843c
 @dataclass(frozen=True, eq=False, repr=False)
 class Fairness(Result):
     """How a model's errors fall on groups of patients. `fairness_report` returns it."""
 
+    template = "fairness"
+
     cohort: Cohort
+    answers: Predictions
     subgroups: Subgroups
-    threshold: float
+    questions: FairnessOptions
+    checks: dict[str, ModelTest]  # each attribute's test for a lean
     provenance: dict[str, Any]
-    checks: dict[str, ModelCheck] = field(default_factory=dict)  # each attribute's test for a lean
+
+    @property
+    def threshold(self) -> float:
+        """A score of this or more is positive."""
+        return self.answers.threshold
 
     @property
     def groups(self) -> pd.DataFrame:
         """A row for each group and intersection, as in `groups.csv`. Rates run from 0 to 1."""
         return self.subgroups.table
 
+    @property
+    def backwards(self) -> bool:
+        """Whether the scores are lower for the positive class."""
+        return bool(self.groups.auc_high[0] < 0.5)
+
+    @property
+    def better_threshold(self) -> float | None:
+        """One that flags the highest scores, if this one gives everyone the same answer."""
+        distinct = np.unique(self.answers.scores[1])
+        useless = np.ptp(self.answers.y_pred) == 0 and len(distinct) > 1
+        return float(np.quantile(distinct, 0.8, method="higher")) if useless else None
+
+    def harm(self, attribute: str) -> Harm:
+        """Who is worse off, by one attribute."""
+        test = self.checks[attribute]
+        return find_harm(test.tested.outcome, test.tested.targets, test.confounders)
+
     @cached_property
     def summary(self) -> dict[str, Any]:
         """Each attribute's findings, by its name: `unfair`, `p_value` and more."""
-        leans = {name: lean_summary(one.test, self.subgroups.questions.margin) for name, one in self.checks.items()}
-        findings = self.subgroups.findings
-        return to_jsonable({name: found | {"shortcut": leans.get(name)} for name, found in findings.items()})
+        leans = {name: lean_summary(test, self.questions.margin) for name, test in self.checks.items()}
+        return to_jsonable({name: found | {"shortcut": leans[name]} for name, found in self.subgroups.findings.items()})
 
     @property
     def stored(self) -> dict[str, Any]:
@@ -67,13 +92,6 @@ class Fairness(Result):
     def tables(self) -> dict[str, pd.DataFrame]:
         return {"groups": self.groups}
 
-    @cached_property
-    def sections(self) -> list[Section]:
-        call = recorded_call(self.provenance)
-        outline = fairness_outline(self.cohort, self.subgroups, self.threshold, self.checks, call)
-        methods = fairness_methods(self.cohort, self.checks, self.subgroups.questions, self.provenance)
-        return [*outline, provenance_section(self.provenance), methods]
-
 # %% ../../nbs/api/fairness.ipynb #c241f2bd
 MAX_ATTRIBUTES = 20
 
@@ -81,7 +99,7 @@ MAX_ATTRIBUTES = 20
 @plan(FAIRNESS_STEPS)
 def assess_fairness(cohort: Cohort, scores: np.ndarray, threshold: float, questions: FairnessOptions) -> Fairness:
     """The report for `scores` (n_images,), one for each row of `cohort`."""
-    started, y_pred = time.perf_counter(), scores >= threshold
+    started, answers = time.perf_counter(), Predictions(np.c_[1 - scores, scores], threshold)
     if len(cohort.classes) != 2:
         raise InputError(
             f"One score tells two classes apart, not {format_list(cohort.classes)}. Take one against the rest."
@@ -90,23 +108,22 @@ def assess_fairness(cohort: Cohort, scores: np.ndarray, threshold: float, questi
         raise InputError(f"Give 1 to {MAX_ATTRIBUTES} attributes, and a number as the threshold.")
     begin("Comparing the groups")
     kinds = {name: make_attribute(cohort.table[name].dropna()).kind for name in cohort.attributes}
-    whose = f"The model at a threshold of {threshold:g}, where {y_pred.mean():.1%} of its predictions are positive"
-    everyone, y_proba = np.ones(len(scores), bool), np.stack([1 - scores, scores])
-    found = analyse_subgroups(cohort, everyone, y_proba, 1 * y_pred, whose, questions)
-    notes = [f"The attribute {name} was taken as {kind}." for name, kind in kinds.items()]
-    notes += score_notes(scores, found.table.auc_high[0])
+    found = analyse_subgroups(cohort, np.ones(len(scores), bool), answers.scores, answers.y_pred, "", questions)
+    notes = render("fairness.notes", kinds, scores, found.table.auc_high[0] < 0.5)
     key = digest(scores, cohort.table.to_csv())
     record = provenance({"threshold": threshold, **vars(questions)}, key, torch.device("cpu"), started)
     begin("Testing each attribute")
-    checks = check_each_attribute(cohort, scores, threshold, questions)
-    for check in track(checks.values(), unit="attribute"):
-        _ = check.test  # it is computed when it is first read
-    return Fairness(replace(cohort, notes=(*cohort.notes, *notes)), found, threshold, record, checks)
-
-# %% ../../nbs/api/fairness.ipynb #e95f830d
-_DEFAULT = FairnessConfig()
+    held_out, checks = replace(cohort, table=cohort.table.assign(split="test")), {}
+    for name in track(cohort.attributes, unit="attribute"):
+        part, known = drop_unknown(held_out, name), answers[cohort.table[name].notna().to_numpy()]
+        known = replace(known, targets=make_targets(part, name, None))
+        checks[name] = judge_held_out(part, known, None, questions.confounders)[0]
+    return Fairness(replace(cohort, notes=(*cohort.notes, *notes)), answers, found, questions, checks, record)
 
 # %% ../../nbs/api/fairness.ipynb #c9727eec
+_DEFAULT = FairnessConfig()
+
+
 @with_options(FairnessConfig, LabelReading)
 def fairness_report(
     scores: Any, label: Any, attributes: Any, patient: Any = None, threshold: float = _DEFAULT.threshold, **options: Any

@@ -41,6 +41,7 @@ from ..data.pixels import PixelScaling
 from ..data.tables import same_index
 from ..metrics.fairness import ALPHA
 from ..metrics.inference import fit_logistic
+from ..metrics.predictions import auc, placements
 
 # %% ../../nbs/audit/correction.ipynb #64584849
 class ClassCorrection(BaseModel):
@@ -270,7 +271,7 @@ def load_correction(path: str | Path) -> Correction:
 # %% ../../nbs/audit/correction.ipynb #d71b6d4c
 def fit_correction(test: ModelTest, classes: Sequence[str], seed: int = 0) -> tuple[Correction, np.ndarray]:
     """The correction of a tested model, and each image's corrected probabilities from the other folds."""
-    leans, targets, scores, features = test.leans, test.tested, test.tested_scores, test.tested_features
+    leans, targets, scores, features = test.leans, test.tested.targets, test.tested.outputs, test.tested_features
     assert features is not None
     chosen = leans[(leans.p_value < ALPHA) | (leans.contrast == "trend") | (leans.index == 0)]
     wanted = set(zip(chosen.contrast, chosen.group.fillna(""), strict=True))
@@ -295,12 +296,9 @@ def fit_correction(test: ModelTest, classes: Sequence[str], seed: int = 0) -> tu
 
 # %% ../../nbs/audit/correction.ipynb #43767778
 def _weighted_auc(scores: np.ndarray, weights: np.ndarray, data: HeldOut) -> Slope:
-    y_true, rank = data.y_true, np.unique(scores, return_inverse=True)[1]
+    y_true, value = data.y_true, float(auc(scores, data.y_true, weights))
     share = weights / np.where(y_true, weights @ y_true, weights @ ~y_true)
-    ill, well = (np.bincount(rank, share * side) for side in (y_true, ~y_true))
-    placement = np.where(y_true, (well.cumsum() - well / 2)[rank], 1 - (ill.cumsum() - ill / 2)[rank])
-    auc = float(share[y_true] @ placement[y_true])
-    return Slope(auc, np.bincount(data.patient, share * (placement - auc)))
+    return Slope(value, np.bincount(data.patient, share * (placements(scores, y_true, weights) - value)))
 
 
 def compare_scores(before: np.ndarray, after: np.ndarray, columns: np.ndarray, data: HeldOut) -> pd.DataFrame:
@@ -335,12 +333,12 @@ def correction_cost(comparison: pd.DataFrame) -> float:
 
 def judge_correction(test: ModelTest, after: np.ndarray) -> pd.DataFrame:
     """Before and `after`, for the class with the strongest lean; or for the worst class, if that pays too much."""
-    lean, contrasts = test.leans.fillna({"group": ""}).iloc[0], make_contrasts(test.tested.attribute)
+    lean, contrasts = test.leans.fillna({"group": ""}).iloc[0], make_contrasts(test.tested.targets.attribute)
     contrasts.sort(key=lambda one: (one.kind, one.group or "") != (lean.contrast, lean.group))  # the strongest first
     columns = np.column_stack([one.column for one in contrasts])
     tables = {
-        code: compare_scores(test.tested_scores[:, code], after[:, code] if after.ndim > 1 else after, columns, data)
-        for code, data in one_against_rest(test.tested, test.confounders).items()
+        code: compare_scores(test.tested.scores[code], after[:, code] if after.ndim > 1 else after, columns, data)
+        for code, data in one_against_rest(test.tested.targets, test.confounders).items()
     }
     worst = max(tables.values(), key=correction_cost)
     return tables[test.leaning_class] if correction_cost(worst) <= MOST_COST else worst

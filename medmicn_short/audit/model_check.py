@@ -28,7 +28,7 @@ from ..data.cohort import Cohort
 from ..data.splits import assign_splits
 from ..data.values import Attribute, make_attribute, usual_kind
 from ..metrics.fairness import Baseline, judge_baseline, unfairness
-from ..metrics.predictions import Targets, best_f1_threshold
+from ..metrics.predictions import Predictions, Targets, best_f1_threshold
 from ..metrics.subgroups import FairnessOptions
 from ..models.adapters import ModelAdapter, activate, class_probabilities
 from ..short.sweep import check_sweep, evaluate_model
@@ -178,14 +178,14 @@ def model_threshold(scores: np.ndarray, targets: Targets, given: float | None) -
 # %% ../../nbs/audit/model_check.ipynb #7cb15bd0
 def judge_held_out(
     cohort: Cohort,
-    targets: Targets,
-    scores: np.ndarray,
+    answers: Predictions,
     features: np.ndarray | None,
     adjust_for: Sequence[str],
     seed: int = 0,
     prepared: bool = False,
 ) -> tuple[ModelTest, list[str]]:
-    """`judge_model` on the test split of `cohort`, and notes. The arrays have a row for each of its images."""
+    """`judge_model` on the test split of `cohort`, and notes. `answers` and `features` are of all its images."""
+    targets = answers.targets
     known, test = cohort.table[[name for name in adjust_for if name != targets.attribute.name]], targets.split == "test"
     rows = test & known.notna().all(axis=1).to_numpy()
     varying = [name for name in known if known[name][rows].nunique() > 1]
@@ -193,8 +193,7 @@ def judge_held_out(
     notes = [f"{name} does not vary, so it was not adjusted for." for name in known if name not in varying]
     if count := (test & ~rows).sum():
         notes.append(counted(count, "image[s] with an unknown confounder [was|were] left out of the test of the lean."))
-    given = scores[rows], targets[rows], None if features is None else features[rows]
-    return judge_model(*given, confounders, seed, prepared), notes
+    return judge_model(answers[rows], None if features is None else features[rows], confounders, seed, prepared), notes
 
 # %% ../../nbs/audit/model_check.ipynb #6b491b99
 def choose_threshold(scores: np.ndarray, targets: Targets, given: float | None) -> tuple[float, str]:
@@ -284,7 +283,13 @@ class ModelCheck:
     def test(self) -> ModelTest:
         """Whether it leans on the attribute."""
         rows, features = self.tested, None if self.features is None else self.features[self.tested]
-        return judge_model(self.scores[rows], self.targets[rows], features, self.confounders, self.seed, self.prepared)
+        return judge_model(
+            Predictions(self.scores[rows], targets=self.targets[rows]),
+            features,
+            self.confounders,
+            self.seed,
+            self.prepared,
+        )
 
     @cached_property
     def errors(self) -> Baseline:

@@ -35,7 +35,7 @@ from ..data.values import Attribute
 from ..metrics.fairness import ALPHA, MIN_PATIENTS, POWER, too_few_patients
 from ..metrics.inference import fit_logistic, logistic_influence
 from ..metrics.intervals import Estimate, auc_interval
-from ..metrics.predictions import Targets
+from ..metrics.predictions import Predictions, Targets
 
 # %% ../../nbs/audit/model_test.ipynb #300c3969
 def chance_shift(correlation: float = 0.64) -> float:
@@ -210,8 +210,7 @@ class ModelTest:
     auc: Estimate  # of more than two classes, the means of each against the rest
     probe: Estimate | None  # the correlation of the apparent attribute with the true one, within classes
     untested: tuple[str, ...]  # groups and classes with too few patients
-    tested: Targets
-    tested_scores: np.ndarray  # (images, classes)
+    tested: Predictions
     tested_features: np.ndarray | None
     confounders: Sequence[Attribute]
 
@@ -228,7 +227,8 @@ class ModelTest:
     @property
     def leaning_class(self) -> int:
         """The class with the strongest lean; of two, the positive one."""
-        return self.tested.classes.index(self.leans["class"][0]) if self.tested.classes and len(self.leans) else 1
+        classes = self.tested.targets.classes
+        return classes.index(self.leans["class"][0]) if classes and len(self.leans) else 1
 
     def within(self, margin: float) -> bool:
         """Whether no lean can change sensitivity or specificity by as much as `margin`."""
@@ -242,9 +242,9 @@ class ModelTest:
 
     @property
     def reasons(self) -> tuple[str, ...]:
-        name = self.tested.attribute.name
+        name = self.tested.targets.attribute.name
         words = {
-            "too_few": too_few_patients(self.tested, groups=False) or "",
+            "too_few": too_few_patients(self.tested.targets, groups=False) or "",
             "constant": f"{name} hardly varies among patients who are alike in diagnosis and any confounders",
             "reversed": f"{REVERSED} (AUC {self.auc.value:.2f})",
             "no_skill": f"{NO_SKILL} (AUC {self.auc.value:.2f})",
@@ -269,21 +269,19 @@ LEAN_COLUMNS = "class contrast group lean low high smallest p_value shift rate_b
 
 
 def judge_model(
-    scores: np.ndarray,
-    targets: Targets,
+    tested: Predictions,
     features: np.ndarray | None = None,
     confounders: Sequence[Attribute] = (),
     seed: int = 0,
     prepared: bool = False,
 ) -> ModelTest:
-    """Test whether a trained model leans on `targets.attribute`.
+    """Test whether a trained model leans on the attribute.
 
     Parameters
     ----------
-    scores : array of shape (n_images, n_classes)
-        The model's score for each class. Of two classes, only the second column is read.
-    targets : Targets
-        The label, attribute and patient of each image. The model was trained on none of them.
+    tested : Predictions
+        The model's score for each class, with the label, attribute and patient of each image. The model was trained
+        on none of them. Of two classes, only the second score is read.
     features : array of shape (n_images, n_features), optional
         The model's representation.
     confounders : sequence of Attribute
@@ -293,6 +291,7 @@ def judge_model(
     prepared : bool
         Whether we prepared the model's images, and so may have done it wrongly.
     """
+    scores, targets = tested.outputs, tested.targets
     tasks, contrasts = one_against_rest(targets, confounders), make_contrasts(targets.attribute)
     apparent, probe, rows, judged = None, None, [], not too_few_patients(targets, groups=False)
     columns = np.column_stack([one.column for one in contrasts])
@@ -306,8 +305,7 @@ def judge_model(
         rows += [{"class": name} | row for row in measure_leans(scores[:, code], contrasts, witness, data, len(tasks))]
     leans = pd.DataFrame(rows, columns=[*LEAN_COLUMNS, "calibrated", "skill"])
     leans = leans.iloc[np.lexsort([-(leans.lean / leans.smallest).abs(), leans.contrast == "curve", leans.p_value])]
-    aucs = [auc_interval(scores[:, code], data.y_true, data.patient) for code, data in tasks.items()]
-    auc = Estimate(*np.mean(aucs or [Estimate()], 0).tolist())
+    auc = auc_interval(scores, targets.label, targets.patient, tasks)
     reason = _obstacle(leans, auc, prepared) if judged else "too_few"
     if features is not None and not reason and leans.p_value.min() < ALPHA and leans.skill.max() > norm.isf(0.01):
         code = targets.classes.index(leans["class"].iloc[0]) if targets.classes else 1
@@ -317,4 +315,4 @@ def judge_model(
     untested += [name for code, name in enumerate(targets.classes) if code not in tasks]
     verdict = "inconclusive" if reason else "shortcut" if p_value < ALPHA else "no_evidence"
     found = verdict, reason, p_value, leans.reset_index(drop=True), auc, probe, tuple(untested)
-    return ModelTest(*found, targets, scores, features, confounders)
+    return ModelTest(*found, tested, features, confounders)
