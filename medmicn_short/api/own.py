@@ -136,7 +136,7 @@ def open_model(
 
     `classes`, `scaling` and the paths of the `images` are the cohort's.
     """
-    config = OwnModelConfig.from_keywords(options).with_choices()
+    config = OwnModelConfig.from_keywords(options)
     steps: dict[str, Any] = {name: getattr(config, name, image_size) for name in STEPS}
     preparation = Preparation(preprocess, scaling=scaling, example=next(iter(images), None), **steps)
     own = _adapt(model, config.layer, weights, preparation)
@@ -353,7 +353,7 @@ def audit_scores(
     if config.threshold is not None and len(cohort.classes) > 2:
         raise InputError("`threshold` needs two classes. Of more, the likeliest is the prediction.")
     cohort, targets, cautions = prepare_audit(cohort, config, scored=True)
-    questions = make_fairness_options(cohort.attributes, config.adjust_for, margin=config.margin)
+    questions = make_fairness_options(cohort.attributes, config.adjust_for, None, config.margin)
     rows = cohort.table.image.astype(int) if len(cohort) < count else slice(None)
     kept = given[rows], None if x is None else x[rows]
     check = check_scores(cohort, targets, *kept, questions, threshold=config.threshold, seed=seed, cautions=cautions)
