@@ -173,6 +173,7 @@ class ModelConfig:
     spatial: bool = False  # whether the neck is a `SpatialNeck`
     exclusive: tuple[tuple[str, ...], ...] = ()  # groups of concepts, of each of which an image has exactly one
     set_aside: tuple[str, ...] = ()  # concepts that are scored, but take no part in the decision
+    head_first: bool = False  # whether a tuned backbone keeps the `FrozenNeck`; not so in the formats 1 to 6
 
     @property
     def has_bypass(self) -> bool:
@@ -217,11 +218,12 @@ class Network(nn.Module):
         super().__init__()
         _set_depth(backbone, design.depth)
         self.backbone, self.design, self.head = backbone, design, design.make_head()
-        frozen = design.depth == "head"
         if design.spatial:
-            self.neck = SpatialNeck(backbone.channels, len(design.concepts), WIDTH, frozen)
+            self.neck = SpatialNeck(backbone.channels, len(design.concepts), WIDTH, design.depth == "head")
+        elif design.depth == "head" or design.head_first:
+            self.neck = FrozenNeck(backbone.channels, design.ensemble)
         else:
-            self.neck = FrozenNeck(backbone.channels, design.ensemble) if frozen else TunedNeck(backbone.channels)
+            self.neck = TunedNeck(backbone.channels)
         self.register_module("familiarity", None)
         self.to(self.device).eval()
         self.remember_typical(backbone.mean.new_zeros(1, 1, backbone.spec.image_size, backbone.spec.image_size))
@@ -244,9 +246,7 @@ class Network(nn.Module):
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
-        for module in self.backbone.modules():
-            if not any(parameter.requires_grad for parameter in module.parameters()):
-                module.training = False
+        self.backbone.eval()
         return self
 
     def vector(self, levels: Sequence[Tensor]) -> Tensor:

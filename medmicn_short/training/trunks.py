@@ -9,7 +9,7 @@ __all__ = ['AUGMENTATIONS', 'MAX_MAP_BYTES', 'HeldImages', 'augmented', 'decoded
 
 # %% ../../nbs/training/trunks.ipynb #647885b1
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 
@@ -89,8 +89,8 @@ MAX_MAP_BYTES = 2**33
 
 
 @torch.no_grad()
-def _frozen_maps(network: Network, paths: Sequence[str]) -> Tensor:
-    """What a spatial neck reads of each image, as fp16 (n, channels, side, side), through the cache."""
+def _frozen_maps(network: Network, paths: Sequence[str]) -> Tensor | None:
+    """What a spatial neck reads of each image, as fp16 (n, channels, side, side); None if that is too much to hold."""
     backbone, batch = network.backbone.eval(), batch_size_for(network.device, network.backbone.spec.read_size)
 
     def pooled(squares: Tensor) -> Tensor:
@@ -98,6 +98,8 @@ def _frozen_maps(network: Network, paths: Sequence[str]) -> Tensor:
 
     shape, folder = pooled(backbone.read(paths[:1])).shape[1:], feature_store(backbone, precise=True).folder / "maps"
     if (size := 2 * len(paths) * shape.numel()) > MAX_MAP_BYTES:
+        if network.design.depth != "head":
+            return None
         raise InputError(
             f"The maps of {len(paths):,} images would take {size / 2**30:.0f} GB of memory, and the limit is "
             f"{MAX_MAP_BYTES // 2**30}. Set `depth` to stage, lower `image_size`, or set `spatial` to False."
@@ -107,18 +109,18 @@ def _frozen_maps(network: Network, paths: Sequence[str]) -> Tensor:
 
 
 class Feeder:
-    """From rows of `paths` to what the network's neck reads. A frozen neck is fitted to the `train` rows."""
+    """From rows of `paths` to what the neck reads. Unless `tuning`, the neck is fitted to the `train` rows."""
 
-    def __init__(self, network: Network, paths: Sequence[str], train: Tensor, augment: str) -> None:
-        self.network, self.augment, spec = network, augment, network.backbone.spec
+    def __init__(self, network: Network, paths: Sequence[str], train: Tensor, augment: str, tuning: bool) -> None:
+        self.network, self.augment, self.tuning = network, augment, tuning
         self.frozen: Tensor | None = None
-        if isinstance(network.neck, FrozenNeck):
+        if not tuning and isinstance(network.neck, FrozenNeck):
             self.frozen = extract_features(paths, network.backbone, precise=True)
             network.neck.fit(self.frozen, train)
-        elif network.design.depth == "head":
+        elif not tuning:
             self.frozen = _frozen_maps(network, paths)
-        else:
-            self.pixels = HeldImages(decoded(paths, spec), network.device)
+        if self.frozen is None:
+            self.pixels = HeldImages(decoded(paths, network.backbone.spec), network.device)
 
     def __call__(self, rows: Tensor, masks: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Also gives any uint8 `masks` (n, 1, read_size, read_size) as booleans, in the same view as their images."""
@@ -129,15 +131,14 @@ class Feeder:
         planes = squares if masks is None else torch.cat([squares, masks.to(network.device)], 1)
         varied = network.training and self.augment != "none"
         views = augmented(planes, spec, self.augment) if varied else network.backbone.window(planes)
-        with mixed_precision(network.device):
+        with mixed_precision(network.device), torch.set_grad_enabled(self.tuning and network.training):
             levels = network.backbone.levels(views[:, : squares.shape[1]])
         return network.neck.pool(levels), views[:, squares.shape[1] :] > 0.2
 
 
-def training_vectors(network: Network, paths: Sequence[str], train: Tensor, augment: str) -> Callable[[Tensor], Tensor]:
-    """A function from rows of `paths` to their vectors. A frozen neck is fitted to the `train` rows."""
-    feeder = Feeder(network, paths, train, augment)
-    return lambda rows: network.neck(feeder(rows)[0])
+def training_vectors(network: Network, paths: Sequence[str], train: Tensor, augment: str) -> Feeder:
+    """Fit a frozen neck to the `train` rows."""
+    return Feeder(network, paths, train, augment, False)
 
 # %% ../../nbs/training/trunks.ipynb #b6b42c05
 def _summarise(grid: Tensor) -> Tensor:
