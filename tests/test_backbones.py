@@ -14,7 +14,7 @@ from medmicn_short.training.features import weights_digest
 
 
 @pytest.mark.parametrize(
-    ("name", "size"), [("resnet50", 64), ("vgg19", 32), ("densenet169", 64), ("vit_small_patch14_dinov2", 56)]
+    ("name", "size"), [("resnet50", 32), ("vgg19", 32), ("densenet169", 32), ("vit_small_patch14_dinov2", 42)]
 )
 def test_a_training_step_and_saliency(name, size, tmp_path, monkeypatch):
     monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path))
@@ -22,9 +22,10 @@ def test_a_training_step_and_saliency(name, size, tmp_path, monkeypatch):
     cohort = ms.load_cohort("phantom", patients=14)
     backbone = Backbone(describe_backbone(name, size), pretrained=False)
     first = next(weight for weight in backbone.parameters() if weight.ndim == 4)
-    before = first.detach().clone()
-    model = ms.train_classifier(cohort, "fused", depth="full", backbone=backbone, epochs=1)
-    assert not torch.allclose(first, before, rtol=1e-3), "more than weight decay must reach the first layer"
+    gradients = []
+    first.register_hook(gradients.append)
+    model = ms.train_classifier(cohort, "fused", depth="full", backbone=backbone, epochs=2, head_epochs=1)
+    assert gradients and all(one.isfinite().all() and one.any() for one in gradients), "the first layer must learn"
 
     card = model.explain(cohort.table.image[0])
     assert card.saliency.shape == card.image.shape[1:]
@@ -67,7 +68,7 @@ def test_a_hugging_face_folder_trains_explains_and_is_not_needed_afterwards(kind
     assert torch.allclose(ours if kind == "resnet" else ours.flatten(2).mT, theirs[:, -36:], atol=1e-4)
 
     cohort = ms.load_cohort("phantom", patients=14)
-    model = ms.train_classifier(cohort, "blackbox", backbone=str(folder), image_size=32, epochs=1)
+    model = ms.train_classifier(cohort, "blackbox", backbone=str(folder), image_size=32, epochs=2, head_epochs=1)
     model.save(tmp_path / "saved")
     shutil.rmtree(folder)
     loaded, paths = ms.load_model(tmp_path / "saved"), cohort.table.image[:3]

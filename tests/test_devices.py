@@ -3,8 +3,6 @@
 It shows that tensors are where they must be. It says nothing of a real GPU's kernels or speed.
 """
 
-from functools import partial
-
 import numpy as np
 import pytest
 import timm
@@ -18,8 +16,8 @@ from medmicn_short.data.values import Attribute
 from medmicn_short.models.backbones import Backbone, describe_backbone
 from medmicn_short.models.ensemble import Stack
 from medmicn_short.models.network import Projection
-from medmicn_short.training.fine_tuning import FineTuneConfig, Step, Top, _loss
-from medmicn_short.training.trunks import LastStage, WholeBackbone
+from medmicn_short.training.fine_tuning import FineTuneConfig, Step, Top
+from medmicn_short.training.trunks import BackboneTrunk
 
 MPS, CPU = torch.device("mps"), torch.device("cpu")
 SMALL = {"image_size": 48, "n_scales": 3, "n_seeds": 1}  # 48 px gives maps that a grid of 4 does not divide
@@ -121,7 +119,7 @@ def test_an_audit_saves_the_remedy_that_it_measured(apple, tmp_path, options):
     assert audit.provenance["device"].startswith("mps")
     audit.mitigation.model.save(tmp_path / "model")
     model, remedy = ms.load_model(tmp_path / "model"), audit.mitigation.remedy
-    y_proba = model.predict(apple.table.image[:24].tolist())["1"].to_numpy()
+    y_proba = model.predict(apple.table.image[:24].tolist(), calibrated=False)["1"].to_numpy()
     np.testing.assert_allclose(y_proba, 1 / (1 + np.exp(remedy.threshold - remedy.scores[:24])), atol=0.02)
     tuned = model.network.backbone.network.layer3[0].conv1.weight.cpu()
     assert torch.equal(tuned, Backbone(model.network.backbone.spec).network.layer3[0].conv1.weight) != (
@@ -131,7 +129,7 @@ def test_an_audit_saves_the_remedy_that_it_measured(apple, tmp_path, options):
 
 @pytest.mark.parametrize(("head", "depth"), [("rulebook", "head"), ("fused", "stage")])
 def test_a_classifier(apple, head, depth):
-    model = ms.train_classifier(apple, head, depth=depth, image_size=48, epochs=1)
+    model = ms.train_classifier(apple, head, depth=depth, image_size=48, epochs=2, head_epochs=1)
     assert model.network.device == MPS and model.explain(apple.table.image[0]).saliency.max() > 0
     assert ms.evaluate_classifier(model, apple).summary["provenance"]["device"].startswith("mps")
 
@@ -155,10 +153,10 @@ def test_a_step_in_bf16_reads_no_value_back(monkeypatch, depth):
     spec, age, seen = describe_backbone("resnet18", 64), Attribute("age", np.arange(4.0)), set()
     config = FineTuneConfig(spec, depth, 1, "free", [], np.arange(4), np.arange(4) > 1, age, np.ones(4))
     backbone = Backbone(spec, pretrained=False)
-    trunk = LastStage(backbone) if depth == "stage" else WholeBackbone(backbone, "free")
+    trunk = BackboneTrunk(backbone, "free", cut=depth == "stage")
     batch = torch.zeros(4, 128, 8, 8).half() if depth == "stage" else torch.zeros(4, 1, 64, 64, dtype=torch.uint8)
     top = Top(Projection(3072, 16), Stack(16, 1, torch.ones(1), [torch.Generator()], 32, 8))
-    step = Step(trunk, top, partial(_loss, config), batch, recording=False)
+    step = Step(trunk, top, config, batch, recording=False)
     backbone.network.layer3[1].conv2.register_forward_hook(lambda _, given, made: seen.add(made.dtype))
     with FakeTensorMode(allow_non_fake_inputs=True):
         step.take()

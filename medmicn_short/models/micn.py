@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['Activation', 'ONE_MODEL', 'MIN_CONCEPT_PATIENTS', 'PLAIN_LAYOUT', 'EMBEDDING', 'TNORMS', 'SEMANTICS',
-           'stacked_linear', 'StackedLinear', 'ModelAxes', 'find_groups', 'find_rare', 'impose', 'ConceptLayout',
+           'stacked_linear', 'ModelAxes', 'StackedLinear', 'find_groups', 'find_rare', 'impose', 'ConceptLayout',
            'Output', 'Head', 'BlackBox', 'Bottleneck', 'regroup', 'ConceptEmbedding', 'class_truth', 'Reasoner', 'DCR',
            'Fused']
 
@@ -30,32 +30,6 @@ def stacked_linear(x: Tensor, weight: Tensor, bias: Tensor, then: Activation = N
     return (then(out) if then else out).view(*weight.shape[:-1], n)
 
 # %% ../../nbs/models/micn.ipynb #8c923996
-class StackedLinear(nn.Module):
-    """A linear layer for each seed and scale: weights (..., outputs, inputs) and biases (..., outputs)."""
-
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        scales: int,
-        generators: Sequence[torch.Generator],
-        then: Activation = None,
-        bias: bool = True,
-    ) -> None:
-        super().__init__()
-        self.then = then
-        if not generators:
-            single = nn.Linear(inputs, outputs, bias)
-            self.weight, self.bias = single.weight, single.bias
-            return
-        start = torch.stack([torch.rand(outputs, inputs + 1, generator=generator) for generator in generators])
-        start = ((2 * start - 1) / inputs**0.5)[:, None].expand(-1, scales, -1, -1)
-        self.weight, self.bias = nn.Parameter(start[..., :-1].contiguous()), nn.Parameter(start[..., -1].contiguous())
-
-    def forward(self, x: Tensor) -> Tensor:
-        return stacked_linear(x, self.weight, self.bias, self.then)
-
-# %% ../../nbs/models/micn.ipynb #d3516ca3
 @dataclass(frozen=True)
 class ModelAxes:
     """The models that a module holds: one for each generator and scale, or by default a single one."""
@@ -67,8 +41,26 @@ class ModelAxes:
     def shape(self) -> tuple[int, ...]:
         return (len(self.generators), self.scales) if self.generators else ()
 
-    def linear(self, inputs: int, outputs: int, then: Activation = None, bias: bool = True) -> StackedLinear:
-        return StackedLinear(inputs, outputs, self.scales, self.generators, then, bias)
+    def linear(self, inputs: int, outputs: int, then: Activation = None, bias: bool = True) -> "StackedLinear":
+        return StackedLinear(inputs, outputs, self, then, bias)
+
+
+class StackedLinear(nn.Module):
+    """A linear layer for each of `models`: weights (..., outputs, inputs) and biases (..., outputs)."""
+
+    def __init__(self, inputs: int, outputs: int, models: ModelAxes, then: Activation, bias: bool) -> None:
+        super().__init__()
+        self.then = then
+        if not models.generators:
+            single = nn.Linear(inputs, outputs, bias)
+            self.weight, self.bias = single.weight, single.bias
+            return
+        start = torch.stack([torch.rand(outputs, inputs + 1, generator=one) for one in models.generators])
+        start = ((2 * start - 1) / inputs**0.5)[:, None].expand(-1, models.scales, -1, -1)
+        self.weight, self.bias = nn.Parameter(start[..., :-1].contiguous()), nn.Parameter(start[..., -1].contiguous())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return stacked_linear(x, self.weight, self.bias, self.then)
 
 
 ONE_MODEL = ModelAxes()

@@ -121,9 +121,8 @@ def batch_size_for(device: torch.device, image_size: int) -> int:
 def feature_store(backbone: Backbone, precise: bool = False) -> Store:
     """Where this backbone's features are kept. The two kinds differ in rounding, so they are kept apart."""
     dtype = torch.float32 if precise else fast_dtype(backbone.mean.device)
-    key = digest(
-        CACHE_VERSION, asdict(backbone.spec), weights_digest(backbone), str(dtype), *["folded"] * (not precise)
-    )
+    kind = [str(dtype)] if precise else [str(dtype), "folded"]
+    key = digest(CACHE_VERSION, asdict(backbone.spec), weights_digest(backbone), *kind)
     return Store(cache_folder() / "features" / key, sum(backbone.channels) * GRID_CELLS)
 
 

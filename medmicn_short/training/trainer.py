@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['HEAD_RATE', 'BACKBONE_RATE', 'HEAD_SLOWING', 'Progress', 'TRAINER_VERSION', 'warmup_cosine', 'hold_then_decay',
-           'make_scaler', 'train_steps', 'class_weights', 'concept_weights', 'Loss', 'clinical_outputs',
-           'clinical_loss', 'attribute_targets', 'attribute_loss', 'map_loss', 'TrainingMasks', 'collect_masks',
+           'train_steps', 'class_weights', 'concept_weights', 'Loss', 'map_loss', 'TrainingMasks', 'collect_masks',
            'TrainConfig', 'default_schedule', 'make_train_config', 'make_training_labels', 'Trainer', 'snapshot',
-           'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit', 'suit_design', 'Trained', 'build_network']
+           'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit', 'suit_design', 'train_network', 'Trained',
+           'build_network']
 
 # %% ../../nbs/training/trainer.ipynb #1559c66a
 import copy
@@ -32,10 +32,8 @@ from ..core.progress import begin, track
 from ..core.settings import cache_folder, fast_dtype, seeded
 from ..data.cohort import Cohort
 from ..data.masks import MaskFiles
-from ..data.values import Attribute
 from ..metrics.intervals import performance
 from ..metrics.risks import fit_familiarity
-from ..models.adapters import NetworkAdapter
 from ..models.backbones import pool_to
 from ..models.micn import MIN_CONCEPT_PATIENTS, Output, find_groups, find_rare
 from ..models.network import FrozenNeck, ModelConfig, Network, SpatialNeck
@@ -54,11 +52,6 @@ def hold_then_decay(done: float) -> float:
     return min(1, 2 - 2 * done)
 
 # %% ../../nbs/training/trainer.ipynb #ab12a54d
-def make_scaler(device: torch.device) -> torch.amp.GradScaler:
-    """A loss scaler, which is on only where mixed precision means fp16."""
-    return torch.amp.GradScaler(device.type, enabled=fast_dtype(device) == torch.float16)
-
-
 def train_steps(
     optimiser: torch.optim.Optimizer,
     batches: Sequence[Tensor],
@@ -136,34 +129,6 @@ class Loss:
         )
         return (self.class_weight[labels] * per_image).mean() + self.concept * misses / known.sum().clamp_min(1)
 
-# %% ../../nbs/training/trainer.ipynb #2dfd9f72
-def clinical_outputs(label: Tensor) -> int:
-    """How many logits the clinical head has."""
-    return 1 if label.dtype == torch.bool else int(label.max()) + 1
-
-
-def clinical_loss(logits: Tensor, label: Tensor) -> Tensor:
-    """Cross-entropy of `logits` (seeds, scales, [classes,] n) for `label` (seeds, n)."""
-    wanted = label[:, None].expand(-1, logits.shape[1], -1)
-    if label.dtype == torch.bool:
-        return F.binary_cross_entropy_with_logits(logits, wanted.float(), reduction="none").mean(2)
-    return F.cross_entropy(logits.transpose(1, 2), wanted, reduction="none").mean(2)
-
-# %% ../../nbs/training/trainer.ipynb #32ddd3bf
-def attribute_targets(attribute: Attribute) -> Tensor:
-    """What the attribute head should say for each image: (n, k)."""
-    columns = torch.tensor(attribute.columns, dtype=torch.float32)
-    if attribute.groups:
-        return columns / (columns.mean(0) * columns.shape[1]).clamp_min(0.1)
-    return (columns - columns.mean()) / columns.std().clamp_min(1e-12)
-
-
-def attribute_loss(outputs: Tensor, targets: Tensor) -> Tensor:
-    """The loss of `outputs` (seeds, scales, k, n) for `targets` (seeds, n, k)."""
-    wanted = targets.mT[:, None]
-    per_image = (outputs - wanted).square() if outputs.shape[2] == 1 else -wanted * outputs.log_softmax(2)
-    return per_image.sum(2).mean(2)
-
 # %% ../../nbs/training/trainer.ipynb #6fce5ee6
 def map_loss(maps: Tensor, masks: Tensor, teaches: Tensor) -> Tensor:
     """The mean loss of `maps` (n, k, h, w), for `masks` (n, 1, size, size) that each `teaches` some of the k."""
@@ -189,10 +154,6 @@ class TrainingMasks:
         """The rows, masks and `teaches` of a random few."""
         chosen = torch.multinomial(1 / (self.teaches * self.teaches.sum(0)).amax(1), count, replacement=True)
         return self.rows[chosen], self.masks[chosen], self.teaches[chosen]
-
-    @property
-    def counts(self) -> dict[str, int]:
-        return dict(Counter(self.names))
 
 
 def collect_masks(network: Network, cohort: Cohort) -> TrainingMasks | None:
@@ -257,7 +218,7 @@ def default_schedule(depth: str, images: int) -> tuple[int, int]:
 
 
 def make_train_config(
-    network: Network | NetworkAdapter,
+    network: Network,
     images: int,
     augment: str,
     seed: int = 0,
@@ -265,21 +226,24 @@ def make_train_config(
     learning_rate: float | None = None,
     lambda_concept: float | None = None,
     lambda_rule: float | None = None,
+    **further: Any,
 ) -> TrainConfig:
-    """The settings for a training set of this many `images`. What is None gets its default."""
+    """The settings for this many training `images`. What is None gets its default; `further` are other fields."""
     for name, value, least in [("epochs", epochs, 1), ("learning_rate", learning_rate, 1e-9)]:
         if value is not None and not value >= least:
             raise InputError(f"{name} must be positive, not {value}.")
     task, concept, rule, intervention_prob = _DEFAULTS[network.design.head]
-    concept = 3.0 if concept and getattr(network.design, "spatial", False) else concept
+    concept = 3.0 if concept and network.design.spatial else concept
     concept = lambda_concept if concept and lambda_concept is not None else concept
     rule = lambda_rule if rule and lambda_rule is not None else rule
     if not (concept >= 0 and rule >= 0 and task + rule > 0):
         raise InputError("lambda_concept and lambda_rule cannot be negative, and the dcr head needs lambda_rule > 0.")
     batch, usual = default_schedule(network.design.depth, images)
-    rate = learning_rate or BACKBONE_RATE
-    augment = validate_choice("augment", augment, AUGMENTATIONS)
-    return TrainConfig(epochs or usual, batch, rate, task, concept, rule, intervention_prob, augment, seed)
+    resting = 0 if network.design.depth == "head" else further.get("head_epochs", 0)
+    if resting >= (epochs := epochs or resting + usual):
+        raise InputError(f"head_epochs leaves none of the {epochs} epochs to the backbone. Raise `epochs`.")
+    rate, augment = learning_rate or BACKBONE_RATE, validate_choice("augment", augment, AUGMENTATIONS)
+    return TrainConfig(epochs, batch, rate, task, concept, rule, intervention_prob, augment, seed, **further)
 
 # %% ../../nbs/training/trainer.ipynb #069c3b21
 def make_training_labels(table: pd.DataFrame, network: Network) -> tuple[Tensor, Tensor]:
@@ -308,7 +272,8 @@ class Trainer:
     def __init__(
         self, network: Network, table: pd.DataFrame, config: TrainConfig, masks: TrainingMasks | None, tuning: bool
     ) -> None:
-        self.network, self.config, self.scaler, self.tuning = network, config, make_scaler(network.device), tuning
+        self.network, self.config, self.tuning = network, config, tuning
+        self.scaler = torch.amp.GradScaler(network.device.type, enabled=fast_dtype(network.device) == torch.float16)
         self.train, self.val = (torch.tensor(np.flatnonzero(table.split == name)) for name in ("train", "val"))
         self.labels, self.concepts = make_training_labels(table, network)
         self.feeder, self.masks = Feeder(network, table.image.tolist(), self.train, config.augment, tuning), masks
@@ -321,69 +286,61 @@ class Trainer:
         groups = [{"params": fresh, "lr": rate}, {"params": tuned, "lr": config.learning_rate}]
         self.optimiser = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
 
-    def vectors(self, rows: Tensor) -> Tensor:
-        return self.network.neck(self.feeder(rows)[0])
-
-    def revise(self, rows: Tensor, concepts: Tensor) -> None:
-        """Let the head refit its rules to the last of these rows."""
-        last = slice(-_REVISION_ROWS, None)
+    def _revise(self, rows: Tensor, guess: Tensor) -> None:
+        """Let the head refit its rules to the last of these rows, with `guess` where a concept's label is unknown."""
+        known, last = self.concepts[rows], slice(-_REVISION_ROWS, None)
+        concepts = torch.where(known.isnan(), guess, known)
         self.network.head.revise(concepts[last], self.labels[rows[last]], self.loss.class_weight)
+
+    def _vectors_and_map_loss(self, rows: Tensor) -> tuple[Tensor, Tensor | float]:
+        neck = self.network.neck
+        if not (self.masks and isinstance(neck, SpatialNeck)):
+            return neck(self.feeder(rows)[0]), 0.0
+        outlined, masks, teaches = self.masks.draw(self.config.batch_size // 4)
+        masks = torch.cat([masks.new_zeros(len(rows), *masks.shape[1:]), masks])
+        pooled, masks = self.feeder(torch.cat([rows, outlined]), masks)  # one batch, so one normalisation
+        local, maps = neck.maps(pooled)
+        missed = map_loss(maps[len(rows) :], masks[len(rows) :], teaches)
+        return neck.read(local[: len(rows)], maps[: len(rows)]), self.config.lambda_mask * missed
+
+    @torch.no_grad()
+    def _validate(self) -> dict[str, float]:
+        network, labels = self.network.eval(), self.labels[self.val]
+        vectors = [network.neck(self.feeder(rows)[0]) for rows in self.val.split(self.config.batch_size)]
+        output = network.head(torch.cat(vectors))
+        predicted, loss = output.logits.argmax(1), self.loss(output, labels, self.concepts[self.val])
+        measures = {"val_loss": loss.item(), "val_accuracy": (predicted == labels).float().mean().item()}
+        if self.config.select_by == "auc":
+            y_proba, truth = output.y_proba, labels.cpu().numpy()
+            measures["val_auc"] = float(np.nan_to_num(performance(y_proba, truth, np.arange(len(truth)))["auc"]))
+        if isinstance(network.head, Rulebook):
+            measures["collapsed"] = float(has_collapsed(predicted, labels))
+        return measures
 
     def epoch(self, index: int) -> dict[str, float]:
         """Train for one epoch, and validate."""
-        order, epochs = self.train[torch.randperm(len(self.train))], self.config.epochs
-        labelled = self.concepts[order]
+        config, head, scores = self.config, self.network.train().head, []
+        order = self.train[torch.randperm(len(self.train))]
+        batches = order.tensor_split(math.ceil(len(order) / config.batch_size))
+
+        def compute_loss(rows: Tensor) -> Tensor:
+            concepts = self.concepts[rows]
+            kept = (torch.rand(concepts.shape) >= config.intervention_prob).to(concepts.device)
+            vectors, missed = self._vectors_and_map_loss(rows)
+            output = head(vectors, concepts.masked_fill(kept, torch.nan))
+            scores.append(output.concepts.detach())
+            return self.loss(output, self.labels[rows], concepts) + head.penalty() + missed
+
+        def schedule(step: int) -> float:
+            return warmup_cosine((index + (step + 0.5) / len(batches)) / config.epochs)
+
         if index == 0 and not self.tuning:
-            rows = torch.cat([order, self.val]) if self.config.rules_from_val else order
-            self.revise(rows, torch.where(self.concepts[rows].isnan(), labelled.nanmean(0), self.concepts[rows]))
-        batches = order.tensor_split(math.ceil(len(order) / self.config.batch_size))
-        self.network.train()
-        train_loss, scores = _learn(self, batches, lambda n: (index + (n + 0.5) / len(batches)) / epochs)
-        if labelled.isnan().any():
-            self.revise(order, torch.where(labelled.isnan(), scores, labelled))
-        return {"train_loss": train_loss} | _validate(self)
-
-# %% ../../nbs/training/trainer.ipynb #b5c299b2
-def _vectors_and_map_loss(trainer: Trainer, rows: Tensor) -> tuple[Tensor, Tensor | float]:
-    neck = trainer.network.neck
-    if not (trainer.masks and isinstance(neck, SpatialNeck)):
-        return trainer.vectors(rows), 0.0
-    outlined, masks, teaches = trainer.masks.draw(trainer.config.batch_size // 4)
-    masks = torch.cat([masks.new_zeros(len(rows), *masks.shape[1:]), masks])
-    pooled, masks = trainer.feeder(torch.cat([rows, outlined]), masks)  # one batch, so one normalisation
-    local, maps = neck.maps(pooled)
-    missed = map_loss(maps[len(rows) :], masks[len(rows) :], teaches)
-    return neck.read(local[: len(rows)], maps[: len(rows)]), trainer.config.lambda_mask * missed
-
-
-def _learn(trainer: Trainer, batches: Sequence[Tensor], done: Callable[[int], float]) -> tuple[float, Tensor]:
-    """Take a step for each batch. Gives the mean loss, and the concept scores (n, concepts) that were used."""
-    head, scores = trainer.network.head, []
-
-    def compute_loss(rows: Tensor) -> Tensor:
-        concepts = trainer.concepts[rows]
-        kept = (torch.rand(concepts.shape) >= trainer.config.intervention_prob).to(concepts.device)
-        vectors, missed = _vectors_and_map_loss(trainer, rows)
-        output = head(vectors, concepts.masked_fill(kept, torch.nan))
-        scores.append(output.concepts.detach())
-        return trainer.loss(output, trainer.labels[rows], concepts) + head.penalty() + missed
-
-    losses = train_steps(trainer.optimiser, batches, compute_loss, lambda n: warmup_cosine(done(n)), trainer.scaler)
-    return float(np.mean(losses)), torch.cat(scores)
-
-
-@torch.no_grad()
-def _validate(trainer: Trainer) -> dict[str, float]:
-    head, val, labels = trainer.network.eval().head, trainer.val, trainer.labels[trainer.val]
-    output = head(torch.cat([trainer.vectors(rows) for rows in val.split(trainer.config.batch_size)]))
-    accuracy = (output.logits.argmax(1) == labels).float().mean().item()
-    measures = {"val_loss": trainer.loss(output, labels, trainer.concepts[val]).item(), "val_accuracy": accuracy}
-    if trainer.config.select_by == "auc":
-        y_proba, truth = output.y_proba, labels.cpu().numpy()
-        measures["val_auc"] = float(np.nan_to_num(performance(y_proba, truth, np.arange(len(truth)))["auc"]))
-    if isinstance(head, Rulebook):
-        measures["collapsed"] = float(has_collapsed(output.logits.argmax(1), labels))
-    return measures
+            rows = torch.cat([order, self.val]) if config.rules_from_val else order
+            self._revise(rows, self.concepts[order].nanmean(0))
+        losses = train_steps(self.optimiser, batches, compute_loss, schedule, self.scaler)
+        if self.concepts[order].isnan().any():
+            self._revise(order, torch.cat(scores))
+        return {"train_loss": float(np.mean(losses))} | self._validate()
 
 # %% ../../nbs/training/trainer.ipynb #68f4ea3c
 def snapshot(tensors: Mapping[str, Tensor], prefix: str = "") -> dict[str, Tensor]:
@@ -535,18 +492,6 @@ def suit_design(design: ModelConfig, cohort: Cohort, spatial: bool | None) -> tu
 _SAMPLE, _CACHED_SAMPLE = 400, 2000
 
 
-@dataclass(frozen=True, eq=False)
-class Trained:
-    """A finished network, and how it was made."""
-
-    network: Network
-    config: TrainConfig
-    history: pd.DataFrame
-    masks: dict[str, int]  # how many of each finding taught it
-    lent: list[str]  # the concepts whose maps were taught by the class's masks
-    notes: list[str]
-
-
 def _look_back(network: Network, table: pd.DataFrame) -> tuple[bool, list[str]]:
     """Give `network` its familiarity. Say whether it is a collapsed rulebook, and which classes it never gives."""
     shuffled = table.sample(frac=1, random_state=0)
@@ -562,8 +507,8 @@ def _look_back(network: Network, table: pd.DataFrame) -> tuple[bool, list[str]]:
     return isinstance(network.head, Rulebook) and has_collapsed(predicted, labels), unused
 
 # %% ../../nbs/training/trainer.ipynb #829c5041
-def build_network(network: Network, cohort: Cohort, config: TrainConfig) -> Trained:
-    """Train a new `network` on the cohort's images that are not for testing."""
+def train_network(network: Network, cohort: Cohort, config: TrainConfig) -> dict[str, Any]:
+    """Train a new `network` on the cohort's images that are not for testing. Gives fields of its `ModelMetadata`."""
     seen = cohort.keep(cohort.table.split != "test", "")
     masks, notes = collect_masks(network, seen), []
     untrained = copy.deepcopy(network.state_dict()) if isinstance(network.head, Rulebook) else {}
@@ -585,7 +530,28 @@ def build_network(network: Network, cohort: Cohort, config: TrainConfig) -> Trai
             f"The rulebook collapsed to one answer, and was trained again for up to {epochs} epochs with "
             f"lambda_concept = {config.lambda_concept:g}. Check that its concepts still match their labels."
         )
-    notes += [f"Caution: the model gave none of its own images the class {format_list(unused)}."] * bool(unused)
-    counts, taught = (masks.counts, masks.teaches[:, 1:].any(0).tolist()) if masks else ({}, [])
+    if unused:
+        notes.append(f"Caution: the model gave none of its own images the class {format_list(unused)}.")
+    counts, taught = (dict(Counter(masks.names)), masks.teaches[:, 1:].any(0).tolist()) if masks else ({}, [])
     lent = [name for name, was in zip(network.design.concepts, taught, strict=False) if was and name not in counts]
-    return Trained(network, config, history, counts, lent, notes)
+    rows = history.to_dict("records")
+    return {"plan": config.as_stored(), "history": rows, "masks": counts, "lent_masks": lent, "notes": notes}
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """A finished network, and how it was made."""
+
+    network: Network
+    config: TrainConfig
+    history: pd.DataFrame
+    masks: dict[str, int]
+    lent: list[str]
+    notes: list[str]
+
+
+def build_network(network: Network, cohort: Cohort, config: TrainConfig) -> Trained:
+    """`train_network`, as a record."""
+    plan, history, *rest = train_network(network, cohort, config).values()
+    config = replace(config, epochs=plan["epochs"], lambda_concept=plan["lambda_concept"])
+    return Trained(network, config, pd.DataFrame(history), *rest)

@@ -4,10 +4,11 @@
 
 # %% auto #0
 __all__ = ['AUGMENTATIONS', 'MAX_MAP_BYTES', 'HeldImages', 'augmented', 'decoded', 'Feeder', 'training_vectors',
-           'describe_images', 'image_vectors', 'in_bf16', 'Trunk', 'WholeBackbone', 'LastStage', 'OwnTrunk',
-           'make_trunk']
+           'describe_images', 'image_vectors', 'in_bf16', 'Trunk', 'BackboneTrunk', 'OwnTrunk', 'make_trunk',
+           'tunable_copy']
 
 # %% ../../nbs/training/trunks.ipynb #647885b1
+import copy
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -187,51 +188,42 @@ class Trunk(nn.Module):
         return {name: weight for name, weight in self.named_parameters() if weight.requires_grad}
 
 
-class WholeBackbone(Trunk):
-    """With `dice`, each image is augmented."""
+class BackboneTrunk(Trunk):
+    """A whole backbone, which augments each image if it is given `dice`; or, if `cut`, its last stage."""
 
-    def __init__(self, backbone: Backbone, augment: str) -> None:
+    def __init__(self, backbone: Backbone, augment: str, cut: bool) -> None:
         super().__init__()
-        self.backbone, self.augment = backbone, augment
+        self.backbone, self.augment, self.cut = backbone, augment, cut
         self.batch = batch_size_for(backbone.mean.device, backbone.spec.read_size)
 
-    def hold(self, paths: Sequence[str]) -> Iterator[Tensor]:
-        return decoded(paths, self.backbone.spec)
-
-    def forward(self, squares: Tensor, dice: Tensor | None = None) -> Tensor:
-        backbone, plain = self.backbone, dice is None or self.augment == "none"
-        images = backbone.window(squares) if plain else augmented(squares, backbone.spec, self.augment, dice)
-        with in_bf16(images.device):
-            levels = backbone.levels(images)
-        return pool_grid(levels)
-
-# %% ../../nbs/training/trunks.ipynb #bf3fb3ea
-class LastStage(WholeBackbone):
-    """The layers between a backbone's two levels."""
-
-    def __init__(self, backbone: Backbone) -> None:
-        super().__init__(backbone, "none")
-        names, first = list(backbone.network), next(iter(backbone.network.return_layers))
-        self.frozen, self.learning = names[: names.index(first) + 1], names[names.index(first) + 1 :]
-
-    def _through(self, names: Sequence[str], maps: Tensor) -> Tensor:
-        maps = maps.float().contiguous(memory_format=torch.channels_last)
+    def _half(self, maps: Tensor, first: bool) -> Tensor:
+        """`maps` through the layers that lead to the `first` level, or else through the rest."""
+        network = self.backbone.network
+        names, maps = list(network), maps.float().contiguous(memory_format=torch.channels_last)
+        middle = names.index(next(iter(network.return_layers))) + 1
         with in_bf16(maps.device):
-            for name in names:
-                maps = self.backbone.network[name](maps)
+            for name in names[:middle] if first else names[middle:]:
+                maps = network[name](maps)
         return maps
 
     @torch.no_grad()
     def frozen_maps(self, squares: Tensor) -> Tensor:
         """The first level of uint8 `squares`."""
         images = (self.backbone.window(squares) - self.backbone.mean) / self.backbone.std
-        return self._through(self.frozen, images).clamp(-6e4, 6e4).half()
+        return self._half(images, first=True).clamp(-6e4, 6e4).half()
 
     def hold(self, paths: Sequence[str]) -> Iterator[Tensor]:
-        return (self.frozen_maps(part) for squares in super().hold(paths) for part in squares.split(self.batch))
+        for squares in decoded(paths, self.backbone.spec):
+            yield from map(self.frozen_maps, squares.split(self.batch)) if self.cut else [squares]
 
-    def forward(self, maps: Tensor, dice: Tensor | None = None) -> Tensor:
-        return pool_grid([maps, self._through(self.learning, maps)])
+    def forward(self, held: Tensor, dice: Tensor | None = None) -> Tensor:
+        if self.cut:
+            return pool_grid([held, self._half(held, first=False)])
+        backbone, plain = self.backbone, dice is None or self.augment == "none"
+        images = backbone.window(held) if plain else augmented(held, backbone.spec, self.augment, dice)
+        with in_bf16(images.device):
+            levels = backbone.levels(images)
+        return pool_grid(levels)
 
 
 class OwnTrunk(Trunk):
@@ -261,7 +253,24 @@ def make_trunk(model: Backbone | ModelAdapter, depth: str, augment: str, images:
     if isinstance(model, ModelAdapter):
         return OwnTrunk(model).eval()
     if depth == "stage" and type(model.network) is FeatureListNet and model.network.output_fmt == "NCHW":
-        cut, side = LastStage(model).eval(), model.spec.read_size
+        cut, side = BackboneTrunk(model, "none", cut=True).eval(), model.spec.read_size
         if images * cut.frozen_maps(torch.zeros(1, 1, side, side)).nbytes <= MAX_MAP_BYTES and not model.network.concat:
             return cut
-    return WholeBackbone(model, augment if depth == "full" else "none").eval()
+    return BackboneTrunk(model, augment if depth == "full" else "none", cut=False).eval()
+
+# %% ../../nbs/training/trunks.ipynb #3ef6bdca
+def tunable_copy(own: ModelAdapter, depth: str, example: str) -> ModelAdapter:
+    """A copy of the user's model on the CPU, whose weights say whether they learn. `example` is an image file."""
+    if not own.tunable:
+        raise InputError("An ONNX model or a function cannot be tuned. Set `depth` to head, or give a torch module.")
+    twin = copy.deepcopy(own).cpu().requires_grad_()
+    weights = list(twin.parameters())
+    with torch.enable_grad():
+        gradients = torch.autograd.grad(twin(own.read([example]))[0].sum(), weights, allow_unused=True)
+    leading = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
+    budget = sum(weight.numel() for weight in leading) / (2 if depth == "stage" else 1)
+    twin.requires_grad_(False)
+    for weight in reversed(leading):
+        weight.requires_grad_(budget > 0)
+        budget -= weight.numel()
+    return twin
