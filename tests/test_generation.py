@@ -12,7 +12,7 @@ import pytest
 from conftest import GOOD, says
 
 import medmicn_short as ms
-from medmicn_short.concepts import generate
+from medmicn_short.concepts import sets
 
 KEY = "sk-made-up-for-this-test"
 
@@ -107,8 +107,8 @@ def test_a_bad_reply_is_named_and_loses_no_good_one(mock, reply, message):
 
 def test_a_silent_server_times_out(mock, monkeypatch):
     mock.replies = [(None, None)]
-    monkeypatch.setattr(generate, "TIMEOUT", 0.2)
-    monkeypatch.setattr(generate, "RETRIES", 0)
+    monkeypatch.setattr(sets, "TIMEOUT", 0.2)
+    monkeypatch.setattr(sets, "RETRIES", 0)
     with pytest.raises(ms.InputError, match="timed out"):
         ms.generate_concepts(["ill"], "mock", mock.url)
 

@@ -11,7 +11,7 @@ __all__ = ['WEIGHTED_POOLINGS', 'POOLINGS', 'BIOMEDCLIP', 'Encoder', 'pool', 'De
 import math
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from ..core.errors import InputError
 from ..core.files import digest
 from ..core.settings import cache_folder, fast_dtype, mixed_precision, seeded
 from ..data.images import check_images, read_image, read_squares, square_batches
+from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from ..models.backbones import Backbone, BackboneSpec, pool_to
 from ..training.features import batch_size_for, cached_rows, weights_digest
 from ..training.trunks import augmented
@@ -324,7 +325,9 @@ _OFFLINE = (
 )
 
 
-def load_vlm(name: str, device: torch.device, crop: float = 1.0) -> VisionLanguageModel:
+def load_vlm(
+    name: str, device: torch.device, crop: float = 1.0, scaling: PixelScaling = DEFAULT_SCALING
+) -> VisionLanguageModel:
     """`hf-hub:owner/model`, `local-dir:folder`, or one of open_clip's own as `architecture:weights`."""
     import open_clip
 
@@ -342,6 +345,6 @@ def load_vlm(name: str, device: torch.device, crop: float = 1.0) -> VisionLangua
     config = open_clip.get_model_preprocess_cfg(model.eval().to(device))
     size = int(torch.tensor(config["size"]).max())
     spec = BackboneSpec(name, size, 0, crop, tuple(config["mean"]), tuple(config["std"]), {})
-    tower = patch_encoder(model.visual, spec)
+    tower = patch_encoder(model.visual, replace(spec, scaling=scaling))
     tower.resizing = {key: config[key] for key in ("resize_mode", "interpolation", "fill_color")}
     return VisionLanguageModel(tower, model, tokenizer)
