@@ -16,7 +16,7 @@ from distributed import Client, Scheduler, SpecCluster, Worker, get_worker
 import medmicn_short as ms
 from medmicn_short.training.distributed import keep_workers, on_cluster, worker_threads
 
-SWEEP = {"depth": "full", "epochs": 1, "image_size": 32, "n_scales": 3, "n_seeds": 2, "device": "cpu"}
+SWEEP = {"depth": "full", "epochs": 1, "image_size": 32, "n_scales": 3, "n_seeds": 2, "device": "cpu", "stage": 1}
 PATIENTS = 60
 
 
