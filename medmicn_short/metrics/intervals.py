@@ -101,7 +101,7 @@ def performance(predictions: Predictions | np.ndarray, labels: np.ndarray, patie
 def concept_auc(scores: pd.Series, labels: pd.Series) -> float:
     """The AUC over the images whose label is known."""
     present = (labels.dropna() > 0.5).to_numpy()
-    return float(auc(scores[labels.notna()].to_numpy(), present)) if 0 < present.sum() < len(present) else np.nan
+    return float(auc(scores[labels.notna()].to_numpy(), present))
 
 
 def concept_table(scores: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
