@@ -75,12 +75,11 @@ def run_cells(tmp_path, monkeypatch):
 
     def run(name, folder=ROOT / "nbs", **parameters):
         notebook = nbformat.read(folder / f"{name}.ipynb", 4)
-        names = {"__name__": "__main__", "_ih": [], "_given": {"out_dir": "out"} | parameters}
-        injected = "# Parameters\n" + "".join(f"{key} = _given[{key!r}]\n" for key in names["_given"])
+        names = {"__name__": "__main__"}
         for cell in [cell for cell in notebook.cells if cell.cell_type == "code"]:
-            for source in [cell.source, *[injected] * ("parameters" in cell.metadata.get("tags", []))]:
-                names["_ih"].append(source)  # as IPython does
-                exec(source, names)
+            exec(cell.source, names)
+            if "parameters" in cell.metadata.get("tags", []):
+                names |= {"out_dir": "out"} | parameters
         return json.loads((tmp_path / "out" / "summary.json").read_text(), parse_constant=pytest.fail)
 
     return run
@@ -119,18 +118,22 @@ def blank_figures(monkeypatch):
 @pytest.fixture
 def honest_steps(monkeypatch):
     """Afterwards, checks that the test's one report took every step that it announced, and filled each bar once."""
-    shown, shares, reach = [], {}, progress._Step.reach
+    done, shares, reach, end_step = [], {}, progress._Step.reach, progress._Run.end_step
 
     def record(step, share):
-        shares.setdefault(step.status.title, []).append(round(share, 9))
+        shares.setdefault(step.title, []).append(round(share, 9))
         reach(step, share)
 
-    monkeypatch.setattr(progress, "_screen", lambda keep: shown.append if keep else lambda status: None)
+    def record_end(run, ending):
+        if run.keep and run.step and ending == "done":
+            done.append((run.step.title, run.titles))
+        end_step(run, ending)
+
+    monkeypatch.setattr(progress._Run, "end_step", record_end)
     monkeypatch.setattr(progress._Step, "reach", record)
     yield
-    done = [status for status in shown if status.ending == "done"]
-    assert [status.number for status in done] == list(range(1, done[0].count + 1))
-    long = [status.title for status in done if status.title.startswith(("Training", "Fitting", "Writing"))]
+    assert [title for title, _ in done] == done[0][1]
+    long = [title for title, _ in done if title.startswith(("Training", "Fitting", "Writing"))]
     assert {*long} <= {*shares}
     for title, seen in shares.items():
         assert seen == sorted(seen) and (seen[0], seen[-1]) == (0, 1), title

@@ -27,6 +27,11 @@ MISTAKES = {
     "run train_micn out.ipynb -p table labels.csv -p task diagnosis -p concepts ulcer": "Unknown column",
     "run label_concepts out.ipynb -p examples marks.csv": "no examples at marks.csv",
     "run fairness_report out.ipynb -p table labels.csv -p task diagnosis -p attributes age": "'score'",
+    "run short_sweep --atribute sex": "Did you mean 'attribute'",
+    "run short_sweep --min-auc 80": "min_auc = '80'",
+    "run train_micn --n-scales 3": "Unknown parameter 'n_scales'",
+    "scan labels.csv --task diagnosis --uncertain dorp": "Did you mean 'drop'",
+    "audit phantom --cross-fit=perhaps": "cross_fit = 'perhaps'",
     "audit phantom -p n_seed 2": "Did you mean 'n_seeds'",
     "audit lables.csv": "no table at lables.csv",
 }

@@ -9,7 +9,7 @@ from PIL import Image
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
-from medmicn_short.api.jobs import Parameters, cohort_for
+from medmicn_short.api.jobs import Job, cohort_for
 from medmicn_short.data.extra_tables import read_score_table
 from medmicn_short.scan.candidates import describe_file, pack_description, unpack_descriptions
 
@@ -133,7 +133,7 @@ def test_a_filter_on_a_named_data_set_leaves_out_the_unknown(where, count, image
     kinds["three_partition_label"] = np.where(TABLE.label, "malignant", "benign")
     table = pd.DataFrame({"md5hash": ROWS, "fitzpatrick_scale": [-1, 1, 2, 6] * 30, **kinds})
     table.to_csv(images / "fitzpatrick17k.csv")
-    cohort = cohort_for(Parameters(dataset="fitzpatrick17k", data_dir=str(images), where=where))
+    cohort = cohort_for(Job(dataset="fitzpatrick17k", data_dir=str(images), where=where))
     assert len(cohort) == cohort.table.skin_tone.count() == count
 
 

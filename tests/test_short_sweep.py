@@ -4,7 +4,6 @@ import json
 from pathlib import Path
 
 import pandas as pd
-import papermill
 import pytest
 
 import medmicn_short as ms
@@ -13,14 +12,15 @@ from medmicn_short.api.jobs import ShortSweep
 
 
 @pytest.mark.usefixtures("blank_figures", "honest_steps")
-def test_phantom_is_the_default_and_is_called_synthetic(run_cells, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(papermill, "execute_notebook", lambda path, _, given, **more: run_cells(path.stem, **given))
-    small = "-p patients 400 -p image_size 64 -p n_scales 9 -p n_seeds 2 -p out_dir out"
-    assert main(f"run short_sweep out.ipynb -p task effusion {small}".split()) == 0
+def test_phantom_is_the_default_and_is_called_synthetic(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    small = "--patients 400 --image-size 64 -p n_scales 9 -p n_seeds 2 --out-dir out"
+    assert main(f"run short_sweep --task effusion {small} --html page.html".split()) == 0
+    assert Path("page.html").read_bytes() == Path("out/report.html").read_bytes() and not any(tmp_path.rglob("*.ipynb"))
     summary = json.loads((tmp_path / "out/summary.json").read_text(), parse_constant=pytest.fail)
     notice, headline, verdict, _, page = capsys.readouterr().out.splitlines()[-5:]
     assert notice.startswith("Synthetic data") and "age" in headline.lower()
-    assert (verdict, page) == (f"Verdict: {summary['verdict']}", f"The page is {Path('out/report.html')}")
+    assert (verdict, page) == (f"Verdict: {summary['verdict']}", "The page is page.html")
     assert summary["cohort"]["synthetic"] and summary["cohort"]["patients"] == 400
     assert summary["bounds"]["lower"] < summary["baseline"]["encoding_error"] < summary["bounds"]["upper"]
     models = pd.read_csv(tmp_path / "out/models.csv")

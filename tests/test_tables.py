@@ -11,7 +11,7 @@ from PIL import Image
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
-from medmicn_short.api.jobs import Parameters, cohort_for
+from medmicn_short.api.jobs import Job, cohort_for
 from medmicn_short.core.errors import Private
 from medmicn_short.data.extra_tables import read_score_table
 from medmicn_short.data.tables import read_table
@@ -157,7 +157,7 @@ def test_a_report_reads_a_table_that_was_not_edited(images, tmp_path):
     table.assign(file=table.file.mask(table.site == "Créteil", "gone.png")).to_csv(tmp_path / "a.csv")
     given = {"table": str(tmp_path / "a.csv"), "data_dir": str(images), "out_dir": str(tmp_path / "out")}
     given |= {"image": "file", "patient": "who", "mask": "roi", "where": "site == 'köln'", "positive": True}
-    cohort = cohort_for(Parameters.from_notebook(given))
+    cohort = cohort_for(Job.from_notebook(given))
     assert (len(cohort), cohort.table.patient.nunique(), cohort.classes) == (16, 12, ("0", "1"))
     assert cohort.masks(cohort.table.image[0])["label"].mean() == 1 / 8
 
@@ -167,7 +167,6 @@ def test_the_command_line_passes_the_columns_on(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "labels.csv").write_text("image,label,who,age\na.png,1,A,40\n")
     monkeypatch.setattr("medmicn_short.api.cli.run_report", lambda *arguments: seen.update(arguments[2]))
-    monkeypatch.setattr("medmicn_short.api.cli._answer", lambda folder: "")
     options = ["-p", "table", "labels.csv", "--patient", "who", "-p", "where", "age > 18"]
     assert main(["run", "short_sweep", "out.ipynb", *options]) == 0
     assert (seen["patient"], seen["where"]) == ("who", "age > 18")

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from medmicn_short.api.jobs import FIRST_HEADING, JOBS, Parameters
+from medmicn_short.api.jobs import JOBS, Job
 from medmicn_short.core.options import GROUPS
 
 ROOT = Path(__file__).resolve().parents[1]
 TABLES = re.compile(r"(?<=<!-- Written by `make export`, from here\. -->\n).*(?=<!-- To here\. -->)", re.DOTALL)
 
 
-def listed(job: type[Parameters]) -> dict[str, FieldInfo]:
+def listed(job: type[Job]) -> dict[str, FieldInfo]:
     """A report's parameters, by group. Within a group, those that the report itself declares come first."""
     fields = [(name, field) for name, field in job.model_fields.items() if name not in job.unlisted]
     order, own = list(GROUPS.values()), job.__annotations__
@@ -29,10 +29,10 @@ def literal(value: object) -> str:
     return json.dumps(value) if isinstance(value, str) else repr(value)
 
 
-def parameters_cell(job: type[Parameters]) -> str:
+def parameters_cell(job: type[Job]) -> str:
     """The source of the cell: each parameter under its group, with its description's first sentence."""
     fields = listed(job)
-    groups = {FIRST_HEADING.removeprefix("# "): list(job.first)}
+    groups = {"Set these first": list(job.first)}
     for name, field in fields.items():
         if name not in job.first:
             groups.setdefault(str(field.title), []).append(name)
@@ -41,7 +41,9 @@ def parameters_cell(job: type[Parameters]) -> str:
         comment = re.split(r"(?<=\.) ", str(fields[name].description))[0].replace("`", "")
         return f"{name} = {literal(fields[name].default)}  # {comment}"
 
-    return "\n\n".join("\n".join([f"# {title}", *map(line, names)]) for title, names in groups.items())
+    opening = f"from medmicn_short.api.jobs import {job.__name__}\n\n_cell = {job.__name__}.open_cell(globals())  # Keep this line."
+    blocks = ["\n".join([f"# {title}", *map(line, names)]) for title, names in groups.items()]
+    return "\n\n".join([opening, *blocks, "_cell = _cell.close()  # Keep this line last."])
 
 
 def table(title: str, fields: Mapping[str, FieldInfo]) -> str:
@@ -54,7 +56,7 @@ def table(title: str, fields: Mapping[str, FieldInfo]) -> str:
 
 def reference_tables() -> str:
     """One table of what all reports take, and one for each report of what it adds or changes."""
-    common = listed(Parameters)
+    common = listed(Job)
     tables = [table("Every report", {name: field for name, field in common.items() if name != "out_dir"})]
     for report, job in JOBS.items():
         own = {name: field for name, field in listed(job).items() if repr(field) != repr(common.get(name))}

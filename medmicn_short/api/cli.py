@@ -7,62 +7,43 @@ __all__ = ['MAX_CARDS', 'main']
 
 # %% ../../nbs/api/cli.ipynb #b4b17a8a
 import argparse
-import html
-import json
 import re
 import shutil
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .jobs import REPORTS, copy_notebooks, run_report
+from .notebooks import REPORTS, copy_notebooks, run_report
 from ..core.errors import InputError
+from ..core.options import GROUPS
+
+if TYPE_CHECKING:
+    from medmicn_short.api.jobs import Job
 
 # %% ../../nbs/api/cli.ipynb #a3bb3521
-_TABLE_OPTIONS = {
-    "image": ("COLUMN", "the table's column of image paths; default: image"),
-    "patient": ("COLUMN", "its column of patients; default: one with a usual name"),
-    "mask": ("COLUMN", "its column of mask images or boxes"),
-    "where": ("FILTER", "which rows to use, such as \"view == 'PA' and age >= 18\""),
-}
-
-
-def _parameters(given: argparse.Namespace) -> dict[str, Any]:
-    """The `-p` pairs, and the options that are short for one."""
-    return dict(given.p) | {name: value for name in _TABLE_OPTIONS if (value := getattr(given, name, None))}
-
-
-def _answer(folder: Path) -> str:
-    """The headline of the page in `folder`, with any verdict."""
-    summary = json.loads((folder / "summary.json").read_bytes())
-    title = re.search(r"<title>(.*?)</title>", (folder / "report.html").read_text("utf-8"), re.DOTALL)
-    headline = html.unescape(title[1]) if title else ""
-    synthetic = summary.get("cohort", {}).get("synthetic") and "synthetic" not in headline.lower()
-    lines = ["Synthetic data: nothing here is about patients." if synthetic else "", headline]
-    return "\n".join(filter(None, [*lines, summary.get("verdict") and f"Verdict: {summary['verdict']}"]))
-
-
 def _run(given: argparse.Namespace) -> int:
     from medmicn_short.api.jobs import JOBS
     from medmicn_short.core.files import set_aside
 
-    parameters: dict[str, Any] = {"out_dir": f"results/{given.report}"} | _parameters(given)
-    parameters |= {"shareable": True} if given.shareable else {}
-    if given.output.suffix != ".ipynb":
-        raise InputError(f"The executed notebook's name must end in .ipynb, and {given.output} does not.")
-    (job := JOBS[given.report].from_notebook(parameters)).check_data()
-    print(f"Running {given.report} into {given.output}, in {len(job.steps)} steps.", file=sys.stderr)
-    run_report(given.report, given.output, parameters)
-    page = Path(job.out_dir).expanduser() / "report.html"
-    copy = page if given.html is None else Path(given.html or given.output.with_suffix(".html"))
-    if copy.resolve() != page.resolve():
+    if (notebook := given.output) and notebook.suffix != ".ipynb":
+        raise InputError(f"The executed notebook's name must end in .ipynb, and {notebook} does not.")
+    (job := JOBS[given.report].from_notebook(dict(given.p))).check_data()
+    if notebook:
+        print(f"Running {given.report} into {notebook}, in {len(job.steps)} steps.", file=sys.stderr)
+        answer = run_report(given.report, notebook, {"out_dir": job.out_dir} | dict(given.p))
+    else:
+        job.run()
+        answer = job.answer
+    beside = notebook.with_suffix(".html") if notebook and given.html is not None else job.page
+    if (copy := Path(given.html or beside)).resolve() != job.page.resolve():
         copy.parent.mkdir(parents=True, exist_ok=True)
         set_aside(copy)
-        shutil.copyfile(page, copy)
-    print(f"\n{_answer(page.parent)}\nThe tables and figures are in {job.out_dir}.\nThe page is {copy}")
+        shutil.copyfile(job.page, copy)
+    print(f"\n{answer}\nThe tables and figures are in {job.out_dir}.\nThe page is {copy}")
     return 0
 
 # %% ../../nbs/api/cli.ipynb #b904914a
@@ -70,7 +51,7 @@ def _fetch(given: argparse.Namespace) -> int:
     from medmicn_short.data.datasets import fetch
 
     folder = fetch(given.name, given.to or Path("data", given.name), given.parts, given.mirror)
-    print(f"Done. Its terms are in its data card. Use it with: -p dataset {given.name} -p data_dir {folder}")
+    print(f"Done. Its terms are in its data card. Use it with: --dataset {given.name} --data-dir {folder}")
     return 0
 
 
@@ -103,15 +84,17 @@ def _data(text: str) -> dict[str, str]:
     return {"dataset": name} | ({"data_dir": folder} if folder else {})
 
 
-def _audit(given: argparse.Namespace) -> int:
-    from medmicn_short.api.jobs import ShortSweep, check_paths
+_OWN_ARGUMENTS = {"scan": {"dataset", "table"}, "audit": {"dataset", "table", "task", "attribute", "out_dir"}}
 
-    shared, datasets = _parameters(given), {text: _data(text) for text in given.data}
-    if own := shared.keys() & {"dataset", "table", "task", "attribute", "out_dir"}:
+
+def _audit(given: argparse.Namespace) -> int:
+    from medmicn_short.api.jobs import ShortSweep
+
+    shared, datasets = dict(given.p), {text: _data(text) for text in given.data}
+    if own := shared.keys() & _OWN_ARGUMENTS["audit"]:
         raise InputError(f"{min(own)} has an argument of its own. Do not give it with -p.")
     for data in datasets.values():
-        check_paths(data)
-    ShortSweep.from_notebook(shared | {"out_dir": given.out_dir})
+        ShortSweep.from_notebook(shared | data, out_dir=given.out_dir)
 
     from medmicn_short.api.compare import audit_many
 
@@ -120,23 +103,12 @@ def _audit(given: argparse.Namespace) -> int:
     return int((index.audits.verdict == "failed").any())
 
 # %% ../../nbs/api/cli.ipynb #50b63aad
-_SCAN_OPTIONS = {
-    "task": ("COLUMN", "the table's column of labels, or a data set's task"),
-    "checkpoint": ("FILE", "your trained model: weights, an ONNX file or a folder"),
-    "backbone": ("NAME", "its architecture; default: resnet18"),
-    "image_size": ("PIXELS", "the side of its input"),
-    "out_dir": ("FOLDER", "default: results/shortcut_scan"),
-}
-
-
 def _scan(given: argparse.Namespace) -> int:
     from medmicn_short.api.jobs import ShortcutScan
 
-    named = {name: value for name in [*_SCAN_OPTIONS, "shareable"] if (value := getattr(given, name))}
-    (job := ShortcutScan.from_notebook(_parameters(given) | _data(given.data) | named)).check_data()
+    (job := ShortcutScan.from_notebook(dict(given.p) | _data(given.data))).check_data()
     job.run()
-    folder = Path(job.out_dir).expanduser()
-    print(f"\n{_answer(folder)}\nThe ranked list is {folder / 'findings.csv'}.\nThe page is {folder / 'report.html'}")
+    print(f"\n{job.answer}\nThe ranked list is {job.page.with_name('findings.csv')}.\nThe page is {job.page}")
     return 0
 
 # %% ../../nbs/api/cli.ipynb #eb1e2153
@@ -175,11 +147,55 @@ def _add_predict(commands: Any) -> None:
     )
     for name in ("sensitivity", "specificity"):
         predict.add_argument(f"--{name}", type=float, metavar="SHARE", help=f"decide at this {name}, such as 0.95")
-    predict.add_argument("--image", default="image", metavar="COLUMN", help=_TABLE_OPTIONS["image"][1])
+    predict.add_argument("--image", default="image", metavar="COLUMN", help="a table's column of paths; default: image")
     predict.add_argument("--root", type=Path, metavar="FOLDER", help="where its paths start; default: its own folder")
     predict.add_argument("--window", help="for CT files unlike the training ones, such as lung")
     predict.add_argument("--bit-depth", type=int, metavar="BITS", help="for 16-bit files unlike the training ones")
     predict.add_argument("--device", help="cpu, cuda, cuda:N or mps")
+
+# %% ../../nbs/api/cli.ipynb #fccbc055
+_TRUTHS = {"true", "false", "yes", "no", "on", "off", "t", "f", "y", "n", "1", "0"}
+
+
+def _job_of(arguments: Sequence[str]) -> "type[Job] | None":
+    """The job whose parameters this command takes, if any."""
+    command = next(iter(arguments), "")
+    named = (word for word in arguments if command == "run" and word in REPORTS[:-1])
+    if not (report := {"scan": "shortcut_scan", "audit": "short_sweep"}.get(command) or next(named, None)):
+        return None
+    from medmicn_short.api.jobs import JOBS
+
+    return JOBS[report]
+
+
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
+def _add_flags(command: argparse.ArgumentParser, job: "type[Job]", taken: Collection[str]) -> None:
+    command._negative_number_matcher = re.compile(r"-\.?\d")  # so that -600,1500 is a value, as from Python 3.14
+    for group in GROUPS.values():
+        fields = {name: one for name, one in job.model_fields.items() if one.title == group and name not in taken}
+        section = command.add_argument_group(group)
+        for name, one in fields.items():
+            default = "" if one.default is None else f" The default is {one.default}."
+            about = f"{one.description}{default}".replace("`", "").replace("%", "%%")
+            section.add_argument(
+                _flag(name),
+                dest="p",
+                action="append",
+                type=partial(lambda *pair: pair, name),
+                metavar="YES_OR_NO" if one.annotation in (bool, bool | None) else "VALUE",
+                help=argparse.SUPPRESS if name in job.unlisted else about,
+            )
+
+
+def _spelt_out(arguments: Sequence[str], job: "type[Job]") -> Iterator[str]:
+    """`arguments`, with hyphens in the flags' names, and a value for each yes-or-no flag."""
+    switches = {_flag(name) for name, one in job.model_fields.items() if one.annotation in (bool, bool | None)}
+    for given, following in zip(arguments, [*arguments[1:], ""], strict=True):
+        word = re.sub(r"^--(\w[\w-]*)", lambda flag: _flag(flag[1]), given)
+        yield f"{word}=true" if word in switches and following.lower() not in _TRUTHS else word
 
 # %% ../../nbs/api/cli.ipynb #01f70af4
 def _add_compare(commands: Any) -> None:
@@ -192,40 +208,38 @@ def _add_compare(commands: Any) -> None:
     compare.add_argument("--shareable", action="store_true", help="leave the names of files and folders out")
 
 # %% ../../nbs/api/cli.ipynb #c6a176e8
-def _parser() -> argparse.ArgumentParser:
+_USAGE = {"scan": "TABLE", "run": "REPORT [out.ipynb] [--html [PAGE]]", "audit": "DATA [DATA ...]"}
+
+
+def _parser(job: "type[Job] | None" = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
     commands = parser.add_subparsers(required=True, dest="command")
     scan, run, audit, fetch, notebooks = (
-        commands.add_parser(name, help=about, description=about)
+        commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         for name, about in {
             "scan": "Start here. Look for shortcuts in a table's columns, its files and its images.",
-            "run": "Run a report.",
+            "run": "Run a report. `run REPORT --help` lists its parameters.",
             "audit": "Run the shortcut report for each data set, task and attribute, and index the verdicts.",
             "fetch": "Download a public data set.",
             "notebooks": "Copy the reports, the tutorial and the chapters into a folder.",
         }.items()
     )
     run.add_argument("report", choices=REPORTS[:-1])
-    run.add_argument("output", type=Path, help="the executed notebook, such as out.ipynb")
-    run.add_argument("--html", nargs="?", const="", metavar="PAGE", help="also write one page without code")
+    run.add_argument("output", type=Path, nargs="?", help="also keep an executed notebook, such as out.ipynb")
+    run.add_argument("--html", nargs="?", const="", metavar="PAGE", help="copy the page here, or beside the notebook")
     scan.add_argument("data", metavar="TABLE", help="a table, a folder with a folder per class, phantom or nih=FOLDER")
-    for name, (value, about) in _SCAN_OPTIONS.items():
-        scan.add_argument(f"--{name.replace('_', '-')}", metavar=value, help=about)
-    for command in (scan, run):
-        command.add_argument(
-            "--shareable", action="store_true", help="leave patients' images, names and paths out of the results"
-        )
     audit.add_argument("data", nargs="+", help="phantom, nih=FOLDER, a configured data set's name, a table or a folder")
     audit.add_argument("--task", nargs="+", default=[None], help="findings, or label columns")
     audit.add_argument("--attribute", nargs="+", default=["age"], help="columns, or all; default: age")
     audit.add_argument("--out-dir", default="results/audits", help="default: results/audits")
-    for command in (scan, run, audit):
+    for name, command in {"scan": scan, "run": run, "audit": audit}.items():
+        command.usage = f"%(prog)s {_USAGE[name]} [--NAME VALUE ...]"
         command.add_argument(
-            "-p", "-r", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="a parameter"
+            "-p", "-r", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="the same as --NAME VALUE"
         )
-        for name, (value, about) in _TABLE_OPTIONS.items():
-            command.add_argument(f"--{name}", metavar=value, help=about)
+        if job:
+            _add_flags(command, job, _OWN_ARGUMENTS.get(name, ()))
     fetch.add_argument("name", help="nih, chest_xray or wbcatt")
     fetch.add_argument(
         "--parts", nargs="+", type=int, default=[], help="which of NIH's 12 archives; default: all, 45 GB"
@@ -238,13 +252,25 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    if not (job := _job_of(arguments)):
+        return _parser().parse_args(arguments)
+    given, rest = (parser := _parser(job)).parse_known_args(list(_spelt_out(arguments, job)))
+    job.check_names([word[2:].partition("=")[0].replace("-", "_") for word in rest if word.startswith("--")])
+    if given.command == "run" and not given.output and len(rest) == 1:  # argparse misses a notebook after a flag
+        given.output = Path(rest.pop())
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return given
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command."""
-    given = (parser := _parser()).parse_args(arguments)
     try:
+        given = _parse(sys.argv[1:] if arguments is None else arguments)
         commands = {"scan": _scan, "run": _run, "audit": _audit, "fetch": _fetch, "compare": _compare}
         return (commands | {"notebooks": _notebooks, "predict": _predict})[given.command](given)
     except InputError as error:
-        parser.exit(2, f"medmicn-short: {error}\n")
+        _parser().exit(2, f"medmicn-short: {error}\n")
     except KeyboardInterrupt:
-        parser.exit(130, "\nmedmicn-short: Stopped. The same command will go on from the work that was cached.\n")
+        _parser().exit(130, "\nmedmicn-short: Stopped. The same command will go on from the work that was cached.\n")
