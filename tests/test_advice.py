@@ -38,7 +38,7 @@ def test_a_true_sign_that_grows_with_age_is_no_shortcut_and_is_not_corrected():
         ill, old, x, _ = patients(seed, 0.94)
         x[:, 0] += old
         audits.append(ms.audit_scores(expit(x[:, 0] - 1), ill, years(old), features=x))
-    assert sum(audit.result.test.verdict == "shortcut" for audit in audits) <= 1
+    assert sum(audit.summary["verdict"] == "shortcut" for audit in audits) <= 1
     assert "true sign" in repr(audits[-1]) and audits[-1].summary["lean"] > 0
     with pytest.raises(ms.InputError, match="no correction"):
         audits[-1].correct(expit(x[:, 0] - 1), x)

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Values', 'STEPS', 'ACTIVATIONS', 'Step', 'STAGE_COLUMNS', 'read_pictures', 'Normalised', 'Transformed', 'Preparation',
            'channels_first', 'prefers_channels_last', 'pool_features', 'as_outputs', 'identify', 'Reading',
-           'ModelAdapter', 'find_stages', 'run_with_stages', 'NetworkAdapter', 'infer_activation', 'activate',
-           'choose_activation', 'class_probabilities', 'settle_on_noise']
+           'ModelAdapter', 'find_stages', 'run_with_stages', 'infer_activation', 'activate', 'choose_activation',
+           'class_probabilities', 'settle_on_noise']
 
 # %% ../../nbs/models/adapters.ipynb #54144a97
 import copy
@@ -33,12 +33,10 @@ from torchvision.transforms.v2.functional import center_crop, pil_to_tensor, res
 
 from ..core.errors import InputError, format_list, validate_choice
 from ..core.files import digest
-from ..core.settings import mixed_precision
 from ..data.extra_tables import match_classes, well_one
 from ..data.images import read_image, read_squares
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from .backbones import MAX_IMAGE_SIZE, pool_to
-from .network import WIDTH, ModelConfig
 
 # %% ../../nbs/models/adapters.ipynb #2c00cd4e
 def read_pictures(paths: Sequence[str], scaling: PixelScaling = DEFAULT_SCALING) -> list[Any]:
@@ -529,42 +527,6 @@ def run_with_stages(model: ModelAdapter, inputs: Any, steps: list[Step]) -> tupl
     with _watching(model.module, {name for name, _ in steps}, inputs, see) if steps else ExitStack():
         features, outputs = model(inputs)
     return features, torch.cat([features[:, :0], *(found[step] for step in steps)], 1), outputs
-
-# %% ../../nbs/models/adapters.ipynb #107d2a55
-class NetworkAdapter(nn.Module):
-    """A copy of the user's model to tune at `depth`: files to vectors (n, `WIDTH`)."""
-
-    def __init__(self, own: ModelAdapter, depth: str, example: str) -> None:
-        super().__init__()
-        if not own.tunable:
-            raise InputError(
-                "An ONNX model or a function cannot be tuned. Set `depth` to head, or give a torch module."
-            )
-        self.backbone = copy.deepcopy(own).cpu().requires_grad_()
-        self.design = ModelConfig("blackbox", depth, ("0", "1"), ())
-        weights = list(self.backbone.parameters())
-        with torch.enable_grad():
-            features = self.backbone(own.read([example]))[0]
-            gradients = torch.autograd.grad(features.sum(), weights, allow_unused=True)
-        leading = [weight for weight, gradient in zip(weights, gradients, strict=True) if gradient is not None]
-        budget = sum(weight.numel() for weight in leading) / (2 if depth == "stage" else 1)
-        self.backbone.requires_grad_(False)
-        for weight in reversed(leading):
-            weight.requires_grad_(budget > 0)
-            budget -= weight.numel()
-        self.neck = nn.Sequential(nn.BatchNorm1d(features.shape[1]), nn.Linear(features.shape[1], WIDTH), nn.GELU())
-
-    def train(self, mode: bool = True) -> Self:
-        super().train(mode)
-        for module in self.backbone.modules():
-            module.training &= any(weight.requires_grad for weight in module.parameters())
-        return self
-
-    def forward(self, paths: Sequence[str]) -> Tensor:
-        device = next(self.parameters()).device
-        with mixed_precision(device):
-            features = self.backbone(self.backbone.read(paths).to(device))[0]
-        return self.neck(features)
 
 # %% ../../nbs/models/adapters.ipynb #6c83e19f
 def _are_probabilities(outputs: Tensor) -> bool:
