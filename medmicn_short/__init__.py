@@ -15,7 +15,6 @@ from .core.settings import spin_briefly
 if TYPE_CHECKING:
     from medmicn_short.api.audit import Audit as Audit
     from medmicn_short.api.audit import audit_cohort as audit_cohort
-    from medmicn_short.api.audit import audit_scores as audit_scores
     from medmicn_short.api.audit import shortcut_test as shortcut_test
     from medmicn_short.api.classifier import Classifier as Classifier
     from medmicn_short.api.classifier import cross_validate as cross_validate
@@ -27,12 +26,13 @@ if TYPE_CHECKING:
     from medmicn_short.api.fairness import fairness_report as fairness_report
     from medmicn_short.api.labelling import label_concepts as label_concepts
     from medmicn_short.api.own import audit_model as audit_model
+    from medmicn_short.api.own import audit_scores as audit_scores
     from medmicn_short.api.own import predict_corrected as predict_corrected
     from medmicn_short.api.scan import scan_shortcuts as scan_shortcuts
     from medmicn_short.audit.correction import load_correction as load_correction
-    from medmicn_short.concepts.generate import generate_concepts as generate_concepts
     from medmicn_short.concepts.labelling import draw_examples as draw_examples
     from medmicn_short.concepts.sets import ConceptSet as ConceptSet
+    from medmicn_short.concepts.sets import generate_concepts as generate_concepts
     from medmicn_short.concepts.sets import load_concept_set as load_concept_set
     from medmicn_short.core.errors import InputError as InputError
     from medmicn_short.data.cohort import Cohort as Cohort
@@ -47,7 +47,7 @@ _HOMES = {
     "Audit": "api.audit",
     "scan_shortcuts": "api.scan",
     "audit_model": "api.own",
-    "audit_scores": "api.audit",
+    "audit_scores": "api.own",
     "load_correction": "audit.correction",
     "predict_corrected": "api.own",
     "audit_cohort": "api.audit",
@@ -63,7 +63,7 @@ _HOMES = {
     "label_concepts": "api.labelling",
     "ConceptSet": "concepts.sets",
     "load_concept_set": "concepts.sets",
-    "generate_concepts": "concepts.generate",
+    "generate_concepts": "concepts.sets",
     "draw_examples": "concepts.labelling",
     "with_findings": "data.extra_tables",
     "with_test_table": "data.extra_tables",

@@ -8,71 +8,43 @@ __all__ = ['Scan', 'scan_shortcuts']
 # %% ../../nbs/api/scan.ipynb #8ff22664
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 from torch import Tensor
 
 from .options import ScanConfig, scan_steps
 from .own import Model, open_for_cohort
+from ..audit.model_check import hold_out, run_model
 from ..core.errors import InputError, validate_choice
 from ..core.files import to_jsonable
 from ..core.options import with_options
-from ..core.progress import plan
+from ..core.progress import begin, plan
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
 from ..data.extra_tables import FIRST_FLAGGED, add_findings
-from ..models.backbones import describe_backbone
-from ..report.audit import reading_section
+from ..metrics.intervals import Estimate
+from ..models.adapters import ModelAdapter
+from ..models.backbones import Backbone, BackboneSpec, describe_backbone
+from ..report.model import describe_reading
 from ..report.page import FORMAT_VERSION, Section
 from ..report.result import Result, provenance
-from ..report.scan import finding_section, scan_sections, scan_verdict
-from ..report.words import name_objects, record_call
-from ..scan.findings import WholeScan, scan_cohort
+from ..report.scan import smallest_auc
+from ..report.words import name_objects, record_call, render, say
+from ..scan.candidates import FOLLOWS_LABEL, gather_candidates
+from ..scan.checks import cheating_baselines, find_duplicates
+from ..scan.findings import find_resemblances, keep_strong_leans, run_scan, why_unfit
 from ..short.options import OwnModelConfig
-from ..short.verdict import make_targets
 
-# %% ../../nbs/api/scan.ipynb #81db55d7
+# %% ../../nbs/api/scan.ipynb #4ecac65d
 _SAVED = 20
 
 
-def _scan_tables(scan: WholeScan) -> dict[str, pd.DataFrame]:
-    findings, pairs, written = scan.result.findings, scan.duplicates, scan.cohort.written
-    saved = scan.result.values[findings.name[findings.flagged | (findings.index < _SAVED)]]
-    others = {f"other_{name}": name for name in ("image", "patient", "split", "label")}
-    sides = [pairs.drop(columns=list(others)), pairs.drop(columns=list(others.values())).rename(columns=others)]
-    copies = pd.concat(sides).sort_index(kind="stable")
-    copies.insert(0, "pair", copies.index + 1)
-    return {
-        "findings": findings.assign(merged=findings.merged.map("; ".join)),
-        "values": pd.concat([scan.cohort.names().reset_index(drop=True), saved.round(6)], axis=1),
-        "cheating": scan.cheating,
-        "duplicates": copies.assign(image=[written.get(path, path) for path in copies.image]),
-    }
-
-
-def _scan_summary(scan: WholeScan) -> dict[str, Any]:
-    findings, pairs = scan.result.findings, scan.duplicates
-    flagged = findings[findings.flagged].astype(object)
-    summary = {
-        "format_version": FORMAT_VERSION,
-        "verdict": scan_verdict(scan),
-        "reasons": [scan.stopped] if scan.stopped else [],
-        "model": "yours" if scan.own_model else "baseline",
-        "candidates": len(findings),
-        "flagged": flagged.where(flagged.notna(), None).to_dict("records"),
-        "cheating": scan.cheating.to_dict("records"),
-        "duplicates": {"pairs": len(pairs), **pairs[["across_splits", "labels_differ"]].sum().to_dict()},
-        "set_aside": [{"name": name, "reason": reason} for name, reason in scan.set_aside.items()],
-        "cohort": scan.cohort.outline() | {"notes": [*scan.notes, *scan.cautions]},
-    }
-    return to_jsonable(summary)
-
-# %% ../../nbs/api/scan.ipynb #4ecac65d
 @dataclass(frozen=True, eq=False, repr=False)
 class Scan(Result):
     """What `scan_shortcuts` found.
@@ -80,8 +52,16 @@ class Scan(Result):
     Attributes
     ----------
     findings : DataFrame
-        A row for each finding, the most worrying first: name, source (column, header, file, image or pattern),
-        label_auc, q_value, flagged, and the three answers linked, visible and used. The manual lists the rest.
+        A row for each finding, the most worrying first.
+
+        - `name`, and `source`: column, header, file, image or pattern. `merged` is a tuple of names that say the same.
+        - `flagged`: whether `q_value` is under 0.05.
+        - `linked`, `visible`, `used`: the three answers, each NA where it could not be had.
+        - `label_auc`, `p_linked`: how well it alone tells `class` from the rest. In that class, a number's `direction`
+          is higher, lower, extreme or middling, and a category is more often or less often `group`.
+        - `visibility`: its correlation with a probe's reading. NaN if `visible` is NA or self-evident.
+        - `shift`, `p_used`: how far it moves the score of `used_class`, in SD for one SD or for `used_group`.
+        - `clumping`: from 0 for a bell curve to 1 for a switch. `place`: where a pattern is, in words.
     values : DataFrame of n_images rows
         In the cohort's order, a column for each finding, under its name.
     cheating : DataFrame
@@ -90,58 +70,132 @@ class Scan(Result):
         A row for each pair of near-duplicates across splits, or with different labels.
     """
 
+    template = "scan"
+
     cohort: Cohort
+    scanned: Cohort  # the same, with the rows that may test a model as its test split
     findings: pd.DataFrame
     values: pd.DataFrame
+    places: dict[str, np.ndarray]  # of each local pattern, (n, 4) boxes: left, top, right and bottom, as fractions
+    proposing: np.ndarray  # the images of the patients who proposed the patterns
     cheating: pd.DataFrame
     duplicates: pd.DataFrame
+    set_aside: dict[str, str]
+    exact: list[str]  # the columns that were set aside because they follow the label exactly
+    spec: BackboneSpec  # of the features in which patterns were sought
+    reading: dict[str, Any] | None  # how the user's model was run; None if `used` is about our baseline
+    stopped: str | None  # why that model could not be judged, as `why_unfit` says
+    cautions: list[str]  # what was assumed about it, for the first screen
+    notes: list[str]
     provenance: dict[str, Any]
-    whole: WholeScan
-    reading: Section | None = None  # how the user's model was run
 
     def cohort_with(self, *names: str) -> Cohort:
         """The cohort with these findings as attributes, for an audit. By default, the first ten flagged."""
         chosen = [validate_choice("finding", name, self.findings.name) for name in names]
-        return add_findings(
-            self.cohort, self.values[chosen or self.findings.name[self.findings.flagged][:FIRST_FLAGGED]]
-        )
+        flagged = self.findings.name[self.findings.flagged]
+        return add_findings(self.cohort, self.values[chosen or flagged[:FIRST_FLAGGED]])
 
     def gallery(self, name: str) -> Section:
         """The words and the images of any finding. It displays in a notebook."""
         names = self.findings.name.tolist()
-        return finding_section(self.whole, names.index(validate_choice("finding", name, names)))
+        section: Section = render("scan.gallery", self, names.index(validate_choice("finding", name, names)))[0]
+        return section
+
+    @property
+    def rows(self) -> list[dict[Any, Any]]:
+        """The findings as plain values, with None for what is missing."""
+        return self.findings.astype(object).where(self.findings.notna(), None).to_dict("records")
+
+    @property
+    def detectable_auc(self) -> float:
+        """About the weakest link that this scan would usually have flagged."""
+        return smallest_auc(self.cohort.table.groupby("label").patient.nunique().tolist(), len(self.findings))
 
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`. Its `verdict` is flagged, no_evidence or inconclusive."""
-        return _scan_summary(self.whole) | {"provenance": self.provenance}
+        flagged, pairs = [one for one in self.rows if one["flagged"]], self.duplicates
+        summary = {
+            "format_version": FORMAT_VERSION,
+            "verdict": "inconclusive" if self.stopped else "flagged" if flagged else "no_evidence",
+            "reasons": [say("scan.why_stopped", self)] if self.stopped else [],
+            "model": "yours" if self.reading else "baseline",
+            "candidates": len(self.findings),
+            "flagged": flagged,
+            "cheating": self.cheating.to_dict("records"),
+            "duplicates": {"pairs": len(pairs), **pairs[["across_splits", "labels_differ"]].sum().to_dict()},
+            "set_aside": [{"name": name, "reason": reason} for name, reason in self.set_aside.items()],
+            "cohort": self.scanned.outline() | {"notes": [*self.notes, *self.cautions]},
+        }
+        return to_jsonable(summary) | {"provenance": self.provenance}
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        return _scan_tables(self.whole)
-
-    @cached_property
-    def sections(self) -> list[Section]:
-        return scan_sections(self.whole, self.reading, self.provenance["parameters"]["n_galleries"], self.provenance)
+        findings, pairs, written = self.findings, self.duplicates, self.cohort.written
+        saved = self.values[findings.name[findings.flagged | (findings.index < _SAVED)]]
+        others = {f"other_{name}": name for name in ("image", "patient", "split", "label")}
+        sides = [pairs.drop(columns=list(others)), pairs.drop(columns=list(others.values())).rename(columns=others)]
+        copies = pd.concat(sides).sort_index(kind="stable")
+        copies.insert(0, "pair", copies.index + 1)
+        return {
+            "findings": findings.assign(merged=findings.merged.map("; ".join)),
+            "values": pd.concat([self.cohort.names().reset_index(drop=True), saved.round(6)], axis=1),
+            "cheating": self.cheating,
+            "duplicates": copies.assign(image=[written.get(path, path) for path in copies.image]),
+        }
 
 # %% ../../nbs/api/scan.ipynb #afcac9bc
-def _scan(cohort: Cohort, model: Model | None, config: ScanConfig, how: dict[str, Any]) -> Scan:
-    started, device, size, own = time.perf_counter(), pick_device(config.device), config.image_size, None
-    if model is not None:
-        size = size and int(np.clip(size, 64, 128))
-        own, cohort = open_for_cohort(model, cohort, image_size=config.image_size, **how)
-    elif given := [name for name, value in how.items() if value is not None]:
-        raise InputError(f"`{given[0]}` describes your own model. Give the `model` too.")
+def _run_own(own: ModelAdapter, cohort: Cohort, device: torch.device) -> tuple[np.ndarray, np.ndarray, dict[str, Any]]:
+    """The model's scores and features, which are blank outside the test split, and how it was read."""
+    if not (test := (cohort.table.split == "test").to_numpy()).any():
+        raise InputError("No row has the split `test`, so your model cannot be tested. Mark its held-out patients.")
+    scores, _, features = run_model(own, cohort.table.image[test].tolist(), cohort.classes, device)
+    all_scores = np.full((len(test), scores.shape[1]), np.nan, scores.dtype)
+    all_features = np.zeros((len(test), features.shape[1]), features.dtype)
+    all_scores[test], all_features[test] = scores, features
+    return all_scores, all_features, describe_reading(own, scores, cohort.keep(test, ""))
+
+
+def _scan(cohort: Cohort, own: ModelAdapter | None, config: ScanConfig, started: float) -> Scan:
+    device, size = pick_device(config.device), config.image_size
+    size = int(np.clip(size, 64, 128)) if own and size else size
     spec = describe_backbone(config.backbone, size, config.stage, cohort.crop, cohort.scaling)
-    whole, run = scan_cohort(cohort, spec, device, config.seed, own)
-    reading = None
-    if own and run:
-        tested = whole.cohort.keep(whole.cohort.table.split == "test", "")
-        reading = reading_section(own, run, tested, make_targets(tested, "label", None))
+    scanned, cautions, scores, features, reading = cohort, list[str](), None, None, None
+    if own:
+        begin("Running your model")
+        scanned, cautions = hold_out(cohort, own)
+        scores, features, reading = _run_own(own, scanned, device)
+    begin("Measuring every image")
+    candidates = gather_candidates(scanned, Backbone(spec).to(device))
+    begin("Finding and testing patterns")
+    found = run_scan(scanned, candidates, scores, features, config.seed)
+    candidates = replace(candidates, features=np.empty(0), grid=np.empty(0))  # they are most of a scan's memory
+    begin("Trying to cheat")
+    cheating = cheating_baselines(scanned, candidates, found["scores"], config.seed)
+    stopped = why_unfit(Estimate(*cheating.loc[0, ["auc", "low", "high"]])) if own else None
+    findings = keep_strong_leans(found["findings"]) if stopped else found["findings"]
+    patterns = findings[findings.source == "pattern"]
+    hints = find_resemblances(found["values"][patterns.name], patterns.label_auc.to_numpy(float), cohort)
+    begin("Looking for duplicates")
     settings = {"dataset": cohort.name, "task": cohort.task, **vars(config), "own": own.title if own else None}
-    record = provenance(settings, cohort.fingerprint(), device, started)
-    result = whole.result
-    return Scan(cohort, result.findings, result.values, whole.cheating, whole.duplicates, record, whole, reading)
+    return Scan(
+        cohort,
+        scanned,
+        findings.join(hints, on="name"),
+        found["values"][findings.name],
+        found["places"],
+        found["proposing"],
+        cheating,
+        find_duplicates(scanned, candidates),
+        candidates.set_aside,
+        [name for name, reason in candidates.set_aside.items() if reason == FOLLOWS_LABEL],
+        spec,
+        reading,
+        stopped,
+        cautions,
+        [*cohort.notes, *candidates.notes, *found["notes"]],
+        provenance(settings, cohort.fingerprint(), device, started),
+    )
 
 # %% ../../nbs/api/scan.ipynb #2989016b
 @with_options(ScanConfig, OwnModelConfig)
@@ -173,11 +227,16 @@ def scan_shortcuts(
     Scan
         Its `findings` are the ranked list, and `cohort_with` turns one into an attribute.
     """
-    how = {name: options.get(name) for name in OwnModelConfig.model_fields} | {"preprocess": preprocess}
+    started, config, own = time.perf_counter(), ScanConfig.from_keywords(options, seed=seed), None
+    how: dict[str, Any] = {name: options.get(name) for name in OwnModelConfig.model_fields}
+    how |= {"preprocess": preprocess, "weights": weights}
     with plan(scan_steps(own=model is not None)):
-        scan = _scan(cohort, model, ScanConfig.from_keywords(options, seed=seed), how | {"weights": weights})
-    objects = ["cohort", *["model"] * (model is not None), *name_objects(weights=weights)]
-    record_call(
-        scan.provenance, "ms.scan_shortcuts", {"seed": seed or None, "preprocess": preprocess, **options}, objects
-    )
+        if model is not None:
+            own, cohort = open_for_cohort(model, cohort, image_size=config.image_size, **how)
+        elif given := [name for name, value in how.items() if value is not None]:
+            raise InputError(f"`{given[0]}` describes your own model. Give the `model` too.")
+        scan = _scan(cohort, own, config, started)
+    objects = ["cohort", "model", *name_objects(weights=weights)] if own else ["cohort"]
+    chosen = {"seed": seed or None, "preprocess": preprocess, **options}
+    record_call(scan.provenance, "ms.scan_shortcuts", chosen, objects)
     return scan

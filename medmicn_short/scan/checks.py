@@ -17,8 +17,8 @@ from scipy.stats import rankdata
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from ..data.cohort import Cohort
-from ..data.splits import split_by_patient
-from ..metrics.intervals import Estimate, auc_interval
+from ..data.splits import deal_patients
+from ..metrics.intervals import auc_interval
 from .candidates import THUMBNAIL, Candidates
 
 # %% ../../nbs/scan/checks.ipynb #faf0b4c4
@@ -52,20 +52,13 @@ def held_out_scores(evidence: pd.DataFrame, cohort: Cohort, seed: int = 0) -> np
     label, test = pd.Index(cohort.classes).get_indexer(table.label), (table.split == "test").to_numpy()
     if (table.split == "train").any():
         return _fit_and_score(evidence, label, ~test, test)
-    fold = split_by_patient(table.patient, table.label, dict.fromkeys("01234", 1), seed).to_numpy()
+    fold = deal_patients(table.patient, table.label, 5, seed)
     ranks = np.zeros((len(table), label.max() + 1))
     for rows in (fold == name for name in np.unique(fold)):
         ranks[rows] = (rankdata(_fit_and_score(evidence, label, ~rows, rows), axis=0) - 0.5) / rows.sum()
     return ranks[test]
 
 # %% ../../nbs/scan/checks.ipynb #082e4f01
-def _mean_auc(scores: np.ndarray, label: np.ndarray, patient: np.ndarray) -> Estimate:
-    if len(present := np.unique(label)) < 2:
-        return Estimate()
-    codes = present[1:] if scores.shape[1] == 2 else present
-    return Estimate(*np.mean([auc_interval(scores[:, code], label == code, patient) for code in codes], 0))
-
-
 def cheating_baselines(
     cohort: Cohort, candidates: Candidates, y_score: np.ndarray | None = None, seed: int = 0
 ) -> pd.DataFrame:
@@ -77,7 +70,7 @@ def cheating_baselines(
         The baselines are scored on its test split.
     candidates : Candidates
         What `gather_candidates` gave for it.
-    y_score : array of shape (n_images,) or (n_images, n_classes), optional
+    y_score : array of shape (n_images, n_classes), optional
         A model's scores, to be shown beside the baselines. Only those of test images are read.
     seed : int, default 0
         Deals the folds of a cohort that has no training split.
@@ -98,12 +91,11 @@ def cheating_baselines(
     test = (cohort.table.split == "test").to_numpy()
     scores = {name: held_out_scores(columns, cohort, seed) for name, columns in evidence.items()}
     if y_score is not None:
-        scores = {"the model": (np.c_[-y_score, y_score] if y_score.ndim == 1 else y_score)[test]} | scores
+        scores = {"the model": y_score[test]} | scores
     label, patient = pd.Index(cohort.classes).get_indexer(cohort.table.label[test]), cohort.table.patient[test]
-    rows = [(name, *_mean_auc(one, label, pd.factorize(patient)[0])) for name, one in scores.items()]
-    return pd.DataFrame(rows, columns=["name", "auc", "low", "high"]).assign(
-        images=test.sum(), patients=patient.nunique()
-    )
+    rows = [(name, *auc_interval(one, label, pd.factorize(patient)[0])) for name, one in scores.items()]
+    found = pd.DataFrame(rows, columns=["name", "auc", "low", "high"])
+    return found.assign(images=test.sum(), patients=patient.nunique())
 
 # %% ../../nbs/scan/checks.ipynb #4e90bd48
 _BLUR = gaussian_filter1d(np.eye(THUMBNAIL, dtype="float32"), 1, axis=0)
