@@ -6,6 +6,7 @@ import random
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from types import SimpleNamespace
 
 import pytest
 from conftest import serve_as, tar_of
@@ -15,6 +16,11 @@ from medmicn_short.api.cli import main
 from medmicn_short.data import datasets as download
 
 CONTENT = random.Random(0).randbytes(5500)
+
+
+@pytest.fixture(autouse=True)
+def no_pauses(monkeypatch):
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
 
 
 @pytest.fixture
@@ -80,7 +86,7 @@ def flaky(monkeypatch):
         threading.Thread(target=http.serve_forever, args=[0.01], daemon=True).start()
         remote = download.Remote("a.csv", f"http://127.0.0.1:{http.server_port}/a", hashlib.sha256(CONTENT).hexdigest())
         monkeypatch.setitem(download.DOWNLOADS, "wbcatt", [remote])
-        monkeypatch.setattr(download, "PAUSES", (0, 0))
+        monkeypatch.setattr(download, "RETRIES", 3)
         yield http
         http.shutdown()
 
@@ -95,7 +101,7 @@ def test_a_download_goes_on_where_it_stopped(flaky, tmp_path):
         fetched(tmp_path)
     flaky.down_at = 10**6
     assert fetched(tmp_path) == [CONTENT]
-    assert flaky.asked == [0, 0, 1000, 2000, 2000, 2000, 3000, 4000, 5000]
+    assert flaky.asked == [0, 0, 1000, 2000, 2000, 2000, 2000, 3000, 4000, 5000]
 
 
 def test_a_server_may_ignore_the_range(flaky, tmp_path):

@@ -155,4 +155,4 @@ class ScanConfig(BackboneConfig):
 def scan_steps(own: bool) -> list[str]:
     """The steps' titles, with or without the user's `own` model."""
     always = ["Measuring every image", "Finding and testing patterns", "Trying to cheat", "Looking for duplicates"]
-    return [*["Running your model"] * own, *always]
+    return ["Running your model", *always] if own else always

@@ -102,9 +102,6 @@ class Config(BaseModel):
         choices = cls.model_fields[name := str(about.field_name)].examples
         return validate_choice(name, value, choices) if choices else value
 
-    def with_choices(self) -> Self:
-        return self
-
 # %% ../../nbs/core/options.ipynb #ad30c17a
 _P = ParamSpec("_P")
 _R = TypeVar("_R")

@@ -8,6 +8,7 @@ __all__ = ['LOG_EVERY', 'TERMINAL_WIDTH', 'progress_is_off', 'in_live_notebook',
 # %% ../../nbs/core/progress.ipynb #a5cebc59
 import io
 import os
+import shutil
 import sys
 import threading
 import time
@@ -53,11 +54,13 @@ class _Step:
         self.free = (0.0, 1.0) if bar else None  # the span that the next loop may take
         self.share = 0.0
         self.notes: list[str] = []  # one for each loop that is running
+        width = int(os.environ.get(TERMINAL_WIDTH) or shutil.get_terminal_size((120, 20)).columns)
         self.bar = tqdm(
             desc=self.heading,
             total=1,
             file=sys.stderr if self.watched else _Log(),
-            ncols=int(os.environ[TERMINAL_WIDTH]) - 1 if TERMINAL_WIDTH in os.environ else None,
+            ncols=width - 1 if self.watched else 200,
+            nrows=20,
             bar_format="{desc}",
             mininterval=0 if self.watched else LOG_EVERY,
             miniters=0,

@@ -126,7 +126,7 @@ def pick_device(name: "str | torch.device | None" = None) -> "torch.device":
 
     wanted = (setting("device", str(name) if name else None) or "auto").lower()
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    available = ["cpu", *(["cuda", *gpus] if gpus else []), *["mps"] * torch.backends.mps.is_available()]
+    available = ["cpu", *(["cuda", *gpus] if gpus else []), *(["mps"] if torch.backends.mps.is_available() else [])]
     if wanted not in ("auto", *available):
         raise InputError(f"The device '{wanted}' is not available. Choose from: auto, {', '.join(available)}.")
     chosen = wanted if wanted != "auto" else "cuda" if gpus else available[-1]
