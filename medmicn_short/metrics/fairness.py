@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['ALPHA', 'POWER', 'MIN_PATIENTS', 'odds_change', 'signed_slopes', 'group_rates', 'unfairness', 'association_p',
            'adjusted_test', 'unfairness_p', 'scores_p', 'score_test', 'too_few_patients', 'Unfairness',
-           'judge_predictions', 'judge_errors', 'rate_table', 'Baseline', 'judge_baseline', 'judge_folds',
-           'adjust_verdicts']
+           'judge_predictions', 'judge_errors', 'rate_table', 'adjust_verdicts', 'Baseline', 'judge_baseline',
+           'judge_folds']
 
 # %% ../../nbs/metrics/fairness.ipynb #6d014e57
 import math
@@ -218,6 +218,22 @@ def _rate_table(y_pred: np.ndarray, test: Targets) -> pd.DataFrame:
             rows.append({**key, "patients": test[side].patients, **line})
     return pd.DataFrame(rows)
 
+# %% ../../nbs/metrics/fairness.ipynb #ae109b74
+_AUDITED = ["dataset", "task", "attribute", "synthetic"]
+_FOUND = ["verdict", "p_value", "lean", "rho", "unfair", "p_unfair"]
+
+
+def adjust_verdicts(runs: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """A row per audit, with `p_adjusted`, `verdict_adjusted`, `p_unfair_adjusted` and `unfair_adjusted`."""
+    table = pd.DataFrame(runs, columns=[*_AUDITED, *_FOUND, "folder", "error"])
+    for raw, adjusted in [("p_value", "p_adjusted"), ("p_unfair", "p_unfair_adjusted")]:
+        known = table[raw].dropna().astype(float)
+        table[adjusted] = pd.Series(false_discovery_control(known), known.index, dtype=float)
+    return table.assign(
+        verdict_adjusted=table.verdict.mask((table.verdict == "shortcut") & (table.p_adjusted >= ALPHA), "no_evidence"),
+        unfair_adjusted=table.p_unfair_adjusted.map(lambda p: p < ALPHA, na_action="ignore"),
+    )
+
 # %% ../../nbs/metrics/fairness.ipynb #2bcfeba2
 @dataclass(frozen=True, eq=False)
 class Baseline:
@@ -252,31 +268,3 @@ def _judged(scores: np.ndarray, threshold: float, y_pred: np.ndarray, targets: T
     test, tested = targets.part("test"), y_pred[targets.split == "test"]
     found = judge_predictions(tested, test)
     return Baseline(scores, threshold, y_pred, _rate_table(tested, test), found.p_value, found.unfair, found.reason)
-
-# %% ../../nbs/metrics/fairness.ipynb #ae109b74
-_COLUMNS = [
-    "dataset",
-    "task",
-    "attribute",
-    "synthetic",
-    "verdict",
-    "p_value",
-    "lean",
-    "rho",
-    "unfair",
-    "p_unfair",
-    "folder",
-    "error",
-]
-
-
-def adjust_verdicts(runs: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    """A row per audit, with `p_adjusted`, `verdict_adjusted`, `p_unfair_adjusted` and `unfair_adjusted`."""
-    table = pd.DataFrame(runs, columns=_COLUMNS)
-    for raw, adjusted in [("p_value", "p_adjusted"), ("p_unfair", "p_unfair_adjusted")]:
-        known = table[raw].dropna().astype(float)
-        table[adjusted] = pd.Series(false_discovery_control(known), known.index, dtype=float)
-    return table.assign(
-        verdict_adjusted=table.verdict.mask((table.verdict == "shortcut") & (table.p_adjusted >= ALPHA), "no_evidence"),
-        unfair_adjusted=table.p_unfair_adjusted.map(lambda p: p < ALPHA, na_action="ignore"),
-    )

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['reweighted_auc', 'Targets', 'class_rows', 'patient_draws', 'placements', 'auc', 'weighted_mean', 'weighted_auc',
-           'best_f1_threshold', 'predict_labels', 'class_aucs', 'mean_auc', 'cross_fitted', 'split_folds',
-           'out_of_fold', 'join_predictions', 'tune_folds', 'Predictions']
+           'best_f1_threshold', 'class_aucs', 'mean_auc', 'cross_fitted', 'split_folds', 'out_of_fold', 'Predictions',
+           'predict_labels', 'join_predictions', 'tune_folds']
 
 # %% ../../nbs/metrics/predictions.ipynb #034f9ada
 from collections.abc import Callable, Iterator, Sequence
@@ -104,9 +104,6 @@ def weighted_auc(placement: np.ndarray, positive: np.ndarray, weights: np.ndarra
         1
     )
 
-# %% ../../nbs/metrics/predictions.ipynb #ed2e2cf8
-reweighted_auc = auc
-
 # %% ../../nbs/metrics/predictions.ipynb #878ce027
 def best_f1_threshold(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
     """For each of `scores` (…, n), the threshold for which `scores > threshold` has the best F1."""
@@ -116,15 +113,6 @@ def best_f1_threshold(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
     f1 = 2 * positive[order].cumsum(-1) / (np.arange(1, len(positive) + 1) + positive.sum())
     best = np.where(ranked > following, f1, -1).argmax(-1, keepdims=True)
     return np.take_along_axis((ranked + following) / 2, best, -1).take(0, -1)
-
-# %% ../../nbs/metrics/predictions.ipynb #7a5bfa3a
-def predict_labels(scores: np.ndarray, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
-    """Predictions (models, images), and each model's threshold; NaN where there is none."""
-    if targets.classes:
-        true = np.take_along_axis(scores, targets.label[None, None], 1)
-        return (scores >= true).sum(1) <= targets.top_k, np.full(len(scores), np.nan)
-    thresholds = best_f1_threshold(scores[:, targets.split == "val"], targets.part("val").positive)
-    return scores > thresholds[:, None], thresholds
 
 # %% ../../nbs/metrics/predictions.ipynb #c4622927
 def class_aucs(scores: np.ndarray, targets: Targets) -> Callable[[np.ndarray], np.ndarray]:
@@ -163,19 +151,6 @@ def out_of_fold(targets: Targets, outputs: Sequence[np.ndarray]) -> np.ndarray:
     for index, output in enumerate([] if targets.fold is None else outputs):
         joined[..., targets.fold == index] = output[..., targets.fold == index]
     return joined
-
-# %% ../../nbs/metrics/predictions.ipynb #822ce38f
-def join_predictions(targets: Targets, scores: Sequence[np.ndarray], thresholds: Sequence[float]) -> np.ndarray:
-    """From one model's `scores` and threshold in each fold, a prediction for each image."""
-    if targets.classes:  # of more than two classes, there is no threshold
-        return predict_labels(out_of_fold(targets, scores)[None], targets)[0][0]
-    return out_of_fold(targets, [one.astype(float) - at for one, at in zip(scores, thresholds, strict=True)]) > 0
-
-
-def tune_folds(targets: Targets, scores: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[float]]:
-    """From one model's `scores` in each fold: each fold's predictions for all images, and its threshold."""
-    tuned = [predict_labels(one[None], targets) for one in scores]
-    return [y_pred[0] for y_pred, _ in tuned], [float(threshold[0]) for _, threshold in tuned]
 
 # %% ../../nbs/metrics/predictions.ipynb #e1496748
 _UNKNOWN = Targets(np.empty(0, bool), Attribute("", np.empty(0)), np.empty(0), np.empty(0, str))
@@ -260,3 +235,28 @@ class Predictions:
         """A row per image: the `predicted` class, its `probability`, and `p_<class>`."""
         answers = {"predicted": np.array(classes)[1 * self.y_pred], "probability": self.confidence}
         return pd.DataFrame(answers | {f"p_{name}": self.y_proba[:, index] for index, name in enumerate(classes)})
+
+# %% ../../nbs/metrics/predictions.ipynb #822ce38f
+def predict_labels(scores: np.ndarray, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
+    """Predictions (models, images), and each model's threshold; NaN where there is none."""
+    if targets.classes:
+        true = np.take_along_axis(scores, targets.label[None, None], 1)
+        return (scores >= true).sum(1) <= targets.top_k, np.full(len(scores), np.nan)
+    thresholds = best_f1_threshold(scores[:, targets.split == "val"], targets.part("val").positive)
+    return scores > thresholds[:, None], thresholds
+
+
+def join_predictions(targets: Targets, scores: Sequence[np.ndarray], thresholds: Sequence[float]) -> np.ndarray:
+    """From one model's `scores` and threshold in each fold, a prediction for each image."""
+    if targets.classes:  # of more than two classes, there is no threshold
+        return predict_labels(out_of_fold(targets, scores)[None], targets)[0][0]
+    return out_of_fold(targets, [one.astype(float) - at for one, at in zip(scores, thresholds, strict=True)]) > 0
+
+
+def tune_folds(targets: Targets, scores: Sequence[np.ndarray]) -> tuple[list[np.ndarray], list[float]]:
+    """From one model's `scores` in each fold: each fold's predictions for all images, and its threshold."""
+    tuned = [predict_labels(one[None], targets) for one in scores]
+    return [y_pred[0] for y_pred, _ in tuned], [float(threshold[0]) for _, threshold in tuned]
+
+
+reweighted_auc = auc
