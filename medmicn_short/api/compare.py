@@ -25,7 +25,7 @@ import torch
 from matplotlib.figure import Figure
 from pydantic import TypeAdapter
 
-from .jobs import run_report
+from .notebooks import run_report
 from ..core.errors import InputError, Private, format_list
 from ..core.files import Run, digest, new_run_name, read_run, to_jsonable
 from ..core.progress import progress_is_off
