@@ -28,12 +28,11 @@ from ..data.tables import array_cells, same_index
 from ..data.values import make_attribute
 from ..metrics.predictions import Predictions
 from ..metrics.subgroups import FairnessOptions, Harm, find_harm, make_fairness_options
-from ..report.answers import rank_attributes
 from ..report.groups import Subgroups, analyse_subgroups
 from ..report.model import lean_summary
 from ..report.page import FORMAT_VERSION
 from ..report.result import Result, provenance
-from ..report.words import in_templates, name_objects, record_call, render
+from ..report.words import name_objects, record_call, render
 from ..short.options import ConfounderConfig
 from ..short.sweep import drop_unknown, make_targets
 
@@ -95,7 +94,6 @@ class Fairness(Result):
 
 # %% ../../nbs/api/fairness.ipynb #c241f2bd
 MAX_ATTRIBUTES = 20
-in_templates(rank_attributes)
 
 
 @plan(FAIRNESS_STEPS)
