@@ -23,7 +23,7 @@ import pandas as pd
 from pydantic import PrivateAttr, model_validator
 from pydantic.alias_generators import to_snake
 
-from .notebooks import ANSWER_KEY, ParametersCell, read_parameters, run_report  # noqa: F401
+from .notebooks import ANSWER_KEY, ParametersCell, read_parameters
 from medmicn_short.api.options import (
     EVALUATION_STEPS,
     FAIRNESS_STEPS,
@@ -577,7 +577,7 @@ class LabelConcepts(LabellingConfig, Job):
 # %% ../../nbs/api/jobs.ipynb #fdb14ef9
 def _score_by_small_model(job: "FairnessReport", cohort: Cohort) -> tuple[Cohort, np.ndarray]:
     from medmicn_short import audit_cohort
-    from medmicn_short.short.verdict import drop_unknown
+    from medmicn_short.short.sweep import drop_unknown
 
     names = cohort.attributes
     if job.attributes:

@@ -119,7 +119,7 @@ def _engine() -> str:
     from papermill.engines import Engine, papermill_engines
     from traitlets.config import Config as Settings
 
-    settings = Settings(NotebookClient={"coalesce_streams": True})  # the notebook keeps a bar's last state only
+    settings = Settings()
     if hasattr(KernelManager, "transport_encryption") and zmq.has("curve"):
         settings.KernelManager.transport_encryption = "auto"
     width = {TERMINAL_WIDTH: str(shutil.get_terminal_size().columns)} if sys.stderr.isatty() else {}
@@ -133,7 +133,8 @@ def _engine() -> str:
     class Relaying(Engine):  # type: ignore[misc]
         @classmethod
         def execute_managed_notebook(cls, nb_man: Any, kernel_name: str, **_: Any) -> Any:
-            return Client(nb_man, kernel_name=kernel_name, config=settings).execute(env=os.environ | width)
+            client = Client(nb_man, kernel_name=kernel_name, config=settings, coalesce_streams=True)  # keeps no bars
+            return client.execute(env=os.environ | width)
 
     papermill_engines.register("medmicn_short", Relaying)
     return "medmicn_short"

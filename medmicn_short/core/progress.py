@@ -13,11 +13,12 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stderr
 from contextvars import ContextVar, copy_context
-from typing import TypeVar, cast
+from typing import TextIO, TypeVar, cast
 
 from tqdm import tqdm
+from tqdm.contrib import DummyTqdmFile
 
 # %% ../../nbs/core/progress.ipynb #8641e554
 LOG_EVERY = 30  # seconds
@@ -48,9 +49,9 @@ class _Log(io.StringIO):
 
 # %% ../../nbs/core/progress.ipynb #bfa93145
 class _Step:
-    def __init__(self, titles: Sequence[str], title: str, bar: bool, delay: float) -> None:
+    def __init__(self, titles: Sequence[str], title: str, bar: bool, delay: float, screen: TextIO | None) -> None:
         self.number, self.title, self.started = titles.index(title) + 1, title, time.monotonic()
-        self.heading, self.watched = f"{self.number} of {len(titles)}  {title}", _watched()
+        self.heading, self.watched = f"{self.number} of {len(titles)}  {title}", screen is not None
         self.free = (0.0, 1.0) if bar else None  # the span that the next loop may take
         self.share = 0.0
         self.notes: list[str] = []  # one for each loop that is running
@@ -58,7 +59,7 @@ class _Step:
         self.bar = tqdm(
             desc=self.heading,
             total=1,
-            file=sys.stderr if self.watched else _Log(),
+            file=screen or _Log(),
             ncols=width - 1 if self.watched else 200,
             nrows=20,
             bar_format="{desc}",
@@ -85,6 +86,7 @@ class _Step:
 class _Run:
     def __init__(self, titles: Sequence[str], keep: bool) -> None:
         self.titles, self.keep, self.quiet_until = list(titles), keep, time.monotonic() + (0 if keep else 2)
+        self.screen = sys.stderr if _watched() else None
         self.step: _Step | None = None
         self.lock, self.over = threading.Lock(), threading.Event()
 
@@ -100,7 +102,8 @@ class _Run:
         if step:
             step.bar.close()
             if not progress_is_off() and (self.keep or (not step.watched and now >= self.quiet_until)):
-                print(f"{step.heading}: {ending} after {tqdm.format_interval(now - step.started)}", file=sys.stderr)
+                took = tqdm.format_interval(now - step.started)
+                print(f"{step.heading}: {ending} after {took}", file=self.screen or sys.stderr)
 
 
 _RUN = ContextVar[_Run | None]("run", default=None)
@@ -110,7 +113,7 @@ def begin(title: str, bar: bool = True) -> None:
     """Start the step `title`, if the plan has it yet to come. Its first loop fills the `bar`."""
     if (run := _RUN.get()) and title in run.titles[run.step.number if run.step else 0 :]:
         run.end_step("done")
-        run.step = _Step(run.titles, title, bar, max(0, run.quiet_until - time.monotonic()))
+        run.step = _Step(run.titles, title, bar, max(0, run.quiet_until - time.monotonic()), run.screen)
 
 # %% ../../nbs/core/progress.ipynb #6bc627e0
 @contextmanager
@@ -124,7 +127,8 @@ def plan(titles: Sequence[str], keep: bool = False) -> Iterator[None]:
     token = _RUN.set(run := _Run([] if outer else titles, keep))
     threading.Thread(target=copy_context().run, args=[run.keep_drawing], daemon=True).start()
     try:
-        with cache_job():
+        above_the_bar = redirect_stderr(DummyTqdmFile(run.screen)) if run.screen and not outer else nullcontext()
+        with cache_job(), above_the_bar:
             yield
         run.end_step("done")
     finally:
