@@ -22,6 +22,12 @@ SIGNS = ["spot", "streak"]
 pytestmark = pytest.mark.usefixtures("blank_figures")
 
 
+@pytest.fixture(autouse=True)
+def unshuffled(monkeypatch):
+    """Shuffling a model's weights is most of the cost of evaluating it, and no test here reads the outcome."""
+    monkeypatch.setattr("medmicn_short.explain.evaluation.randomised_similarity", lambda *_: 0.0)
+
+
 def hospital(folder, patients, seed, first_number):
     """A table with no split. Either of two plain signs makes the disease likely, and it is rare otherwise."""
     rng = np.random.default_rng(seed)
@@ -79,7 +85,7 @@ def test_every_table_card_and_widget_answers_at_the_stored_threshold(model, ours
     assert abs(written.p_1.mean() - ours.label.mean()) < 0.1 and (raw["1"] - written.p_1).abs().max() > 0.05
     assert (strict.predict_table(paths).predicted == written.predicted).mean() > 0.99
     assert (model.predict_table(paths).predicted == raw.idxmax(axis=1)).all()
-    assert report.assessment.interventions.random[0] == pytest.approx(report.summary["test"]["accuracy"])
+    assert report.tables["interventions"].random[0] == pytest.approx(report.summary["test"]["accuracy"])
 
     moved = written[(written.predicted != raw.idxmax(axis=1)) & ~written.unfamiliar].sort_values("p_1").iloc[0]
     card = strict.explain(moved.image)

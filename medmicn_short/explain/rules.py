@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['Rule', 'STABLE', 'RULE_COLUMNS', 'Answering', 'FOLLOWED', 'BYPASSED', 'literal_texts', 'rule_text', 'rule_firings',
            'rule_table', 'rules_by_group', 'rule_measures', 'measure_rules', 'list_rules', 'parse_rule', 'pool_rules',
-           'intervention_curve', 'follows_swap', 'bypass_share', 'concepts_drive']
+           'Decision', 'decide', 'intervention_curve', 'follows_swap', 'bypass_share', 'concepts_drive']
 
 # %% ../../nbs/explain/rules.ipynb #2de4bbcc
 import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,6 +24,7 @@ from ..metrics.intervals import rate_interval
 from ..models.micn import Output
 from ..models.network import ModelConfig, Network
 from ..models.rulebook import Rulebook
+from ..training.saving import RiskRecord, answer
 
 # %% ../../nbs/explain/rules.ipynb #5618e4c9
 def literal_texts(signs: Sequence[int], concepts: Sequence[str]) -> dict[int, str]:
@@ -158,6 +161,49 @@ def pool_rules(
     listed = sorted(counts if only is None else only, key=lambda rule: (rule[0], -counts[rule], rule))
     fires = {rule: ((scores - 0.5) * rule[1] > 0)[:, np.array(rule[1]) != 0].all(1) for rule in listed}
     return measure_rules(fires, labels, patient, design, {rule: n / len(books) for rule, n in counts.items()})
+
+# %% ../../nbs/explain/rules.ipynb #c3aa11e4
+class Decision(NamedTuple):
+    """The answer for one image, and its reasons."""
+
+    predicted: int
+    y_proba: np.ndarray  # (classes,)
+    concepts: list[float]
+    signs: list[int]  # of the rule to show: the strongest decisive one, or else the strongest
+    rule: str  # that rule in words
+    rule_holds: bool
+    decisive: list[list[str]]  # the smallest sets of rules whose overturning changes the answer
+
+
+def _holding(network: Network, output: Output, index: int) -> list[Tensor]:
+    """The rules of the class `index` that hold on the one image of `output`, with the strongest first."""
+    head, scores = network.head, output.concepts[0]
+    if not isinstance(head, Rulebook):
+        return (
+            [output.rule[0]] if output.rule is not None and output.fired is not None and output.fired[0, index] else []
+        )
+    rules = head.signs()[index, head.holds(output.concepts)[0, index]]
+    return sorted(rules, key=lambda rule: -float(torch.where(rule > 0, scores, 1 - scores)[rule != 0].prod()))
+
+
+def decide(network: Network, risks: RiskRecord | None, f: Tensor, imposed: Tensor | None = None) -> Decision:
+    """What the model says about the vector `f` (1, features), with any concepts (1, concepts) imposed."""
+    output, names = answer(network.head, risks, f, imposed), network.design.concepts
+    index, scores = int(output.predicted), output.concepts[0]
+
+    def changes(rules: tuple[Tensor, ...]) -> bool:
+        signs = torch.stack(rules).sum(0)
+        overturned = torch.where(signs != 0, (signs < 0).to(scores), torch.nan if imposed is None else imposed[0])
+        return int(answer(network.head, risks, f, overturned[None]).predicted) != index
+
+    holding = _holding(network, output, index)
+    by_size = (list(filter(changes, combinations(holding, size + 1))) for size in range(len(holding)))
+    found = next(filter(None, by_size), [])
+    shown = found[0] if found else holding or output.rule
+    signs = [] if shown is None else shown[0].tolist()
+    holds = output.fired is not None and bool(output.fired[0, index])
+    words = [[rule_text(rule.tolist(), names) for rule in rules] for rules in found]
+    return Decision(index, output.predictions.y_proba[0], scores.tolist(), signs, rule_text(signs, names), holds, words)
 
 # %% ../../nbs/explain/rules.ipynb #2a047d1b
 Answering = Callable[[Tensor, Tensor | None], Output]  # from vectors, and any imposed concepts

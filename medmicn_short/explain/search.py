@@ -15,15 +15,13 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from ..core.errors import format_list
 from ..data.cohort import Cohort, class_titles
 from ..data.values import banded, make_attribute, usual_kind
-from .rules import rule_firings, rule_text
-from .saliency import Decision, decide
+from .rules import Decision, decide, rule_firings, rule_text
 from ..metrics.subgroups import BANDS
 from ..models.micn import Output
 from ..models.network import Network
-from ..training.saving import ModelMetadata, RiskRecord, answer, overlap_notes, seen_patients
+from ..training.saving import ModelMetadata, RiskRecord, answer
 from ..training.trunks import image_vectors
 
 # %% ../../nbs/explain/search.ipynb #9ae4857c
@@ -86,7 +84,6 @@ class PredictedImages:
     concept_labels: pd.DataFrame  # (n, concepts), NaN where there is none
     attributes: pd.DataFrame  # (n, attributes)
     filters: dict[str, pd.DataFrame]
-    notes: tuple[str, ...] = ()
 
     @property
     def errors(self) -> np.ndarray:
@@ -132,23 +129,8 @@ def predict_files(
     return PredictedImages(network, origin.risks, titles, vectors, table, scores, scores * np.nan, table[[]], filters)
 
 # %% ../../nbs/explain/search.ipynb #cd55a8a8
-def _cautions(network: Network, origin: ModelMetadata, cohort: Cohort) -> list[str]:
-    classes, notes = network.design.classes, []
-    if cohort.automatic_concepts and network.design.concepts:
-        notes.append("The concept labels are automatic. Where a score disagrees with one, the label may be at fault.")
-    if unknown := sorted(set(cohort.classes) - set(classes)):
-        return [*notes, f"The model does not know the classes {format_list(unknown)}, so errors are not counted."]
-    if classes == ("0", "1") and cohort.task != origin.task:
-        notes.append(f"The model predicts '{origin.task}'. The labels are of '{cohort.task}', taken to mean the same.")
-    if seen := cohort.table.patient[seen_patients(origin.patients, cohort)].nunique():
-        notes.append(f"The model was trained or validated on {seen:,} of these patients, so the counts flatter it.")
-    return notes + overlap_notes(origin.patients)
-
-
-def predict_cohort(
-    network: Network, origin: ModelMetadata, cohort: Cohort, notes: Sequence[str] = ()
-) -> PredictedImages:
-    """Run the model once on every image of `cohort`. `notes` join the cautions."""
+def predict_cohort(network: Network, origin: ModelMetadata, cohort: Cohort) -> PredictedImages:
+    """Run the model once on every image of `cohort`."""
     rows, classes = cohort.table.reset_index(drop=True), network.design.classes
     found = predict_files(network, origin, cohort.names().tolist(), rows.image.tolist())
     table, filters = found.table.assign(patient=rows.patient), {}
@@ -157,14 +139,13 @@ def predict_cohort(
         table["error"] = table.label != table.predicted
         filters["Show"] = pd.DataFrame({"errors": table.error, "correct": ~table.error})
     else:
-        table["label"] = pd.Categorical(rows.label, cohort.classes).rename_categories(
-            class_titles(cohort.task, cohort.classes)
-        )
+        titles = class_titles(cohort.task, cohort.classes)
+        table["label"] = pd.Categorical(rows.label, cohort.classes).rename_categories(titles)
     labels = rows[list(cohort.concepts)].reindex(columns=found.scores.columns).astype(float)
     filters |= {"Label": pd.get_dummies(table.label), **found.filters, "Concept": concept_filter(found.scores, labels)}
     filters |= {f"Group ({name})": group_filter(rows[name]) for name in cohort.attributes}
     known = {"concept_labels": labels, "attributes": rows[list(cohort.attributes)]}
-    return replace(found, table=table, filters=filters, notes=(*_cautions(network, origin, cohort), *notes), **known)
+    return replace(found, table=table, filters=filters, **known)
 
 # %% ../../nbs/explain/search.ipynb #9722e322
 def decide_row(images: PredictedImages, row: int, imposed: Mapping[str, float]) -> Decision:
