@@ -6,8 +6,8 @@ import pytest
 
 import medmicn_short as ms
 from medmicn_short.data.values import make_attribute
-from medmicn_short.metrics.fairness import judge_baseline, unfairness_p
-from medmicn_short.metrics.predictions import Targets
+from medmicn_short.metrics.fairness import judge_errors, rate_table, unfairness_p
+from medmicn_short.metrics.predictions import Predictions, Targets
 
 
 def table_of(counts):
@@ -66,13 +66,14 @@ def test_one_patient_with_a_hundred_images_neither_makes_a_gap_nor_hides_one():
     ],
 )
 def test_the_audit_and_the_subgroup_findings_agree(table):
-    report, baseline = report_of(table), judge_baseline(table.score.to_numpy(), cases_of(table), None, 0.5)
+    predictions = Predictions.from_folds(cases_of(table), [table.score.to_numpy()], [0.5])
+    report, baseline = report_of(table), judge_errors(predictions)
     found = report.summary["site"]
     assert (found["unfair"], found["reason"]) == (baseline.unfair, baseline.reason)
     if found["unfair"] is not None:
         assert found["p_value"] == baseline.p_value == unfairness_p(table.score.to_numpy(), cases_of(table))
     ends = report.groups[["sensitivity_low", "sensitivity_high"]][1:]
-    np.testing.assert_allclose(baseline.rates.query("rate == 'tpr'")[["low", "high"]], ends)
+    np.testing.assert_allclose(rate_table(predictions).query("rate == 'tpr'")[["low", "high"]], ends)
 
 
 def test_false_alarms_are_rare_with_a_minority_of_50_in_1000():
