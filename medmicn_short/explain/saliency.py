@@ -17,9 +17,8 @@ import numpy as np
 import pandas as pd
 import torch
 from scipy.stats import rankdata
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.optim.swa_utils import update_bn
 from torchvision.transforms.v2.functional import gaussian_blur
 
 from ..core.settings import seeded
@@ -230,8 +229,11 @@ def randomised_similarity(network: Network, squares: Tensor) -> float:
     with seeded(0), torch.no_grad():
         for weight in shuffled.parameters():
             weight.copy_(weight.flatten()[torch.randperm(weight.numel())].view(weight.shape))
-        update_bn([network.backbone.window(squares)], shuffled.requires_grad_())
-    shuffled.remember_typical(network.backbone.window(squares))
+        for layer in shuffled.requires_grad_().train().modules():
+            if isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d):
+                layer.train().momentum = 1.0  # it keeps the statistics of the next batch alone
+        shuffled(network.backbone.window(squares))
+    shuffled.eval().remember_typical(network.backbone.window(squares))
     shuffled.typical_image = network.typical_image
     target = Target(len(network.design.classes) - 1)
     return map_similarity(*(spec.window(saliency_maps(one, squares, target)) for one in (network, shuffled)))
