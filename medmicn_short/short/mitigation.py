@@ -4,14 +4,12 @@
 
 # %% auto #0
 __all__ = ['MAX_AUC_DROP', 'AUC_DROP_LIMIT', 'Tune', 'WORTH_DROPPING', 'matched_thresholds', 'choose_candidate', 'MitigatedModel',
-           'join_mitigated', 'judge_fold', 'fit_mitigation', 'mitigate_by_concepts', 'MitigationResult',
-           'measure_mitigation', 'mitigate_sweep']
+           'fit_mitigation', 'mitigate_by_concepts', 'tabulate_remedies', 'stack_tested', 'head_inputs', 'export_model']
 
 # %% ../../nbs/short/mitigation.ipynb #cc75570f
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,26 +18,33 @@ from scipy.special import expit, logit
 from torch import Tensor
 
 from ..core.errors import InputError
-from ..core.progress import begin, track
+from ..core.progress import track
+from ..core.settings import seeded
+from ..data.cohort import Cohort
 from ..data.splits import balancing_weights, subsample
-from ..metrics.comparison import compare, compute_measures
-from ..metrics.fairness import Baseline, unfairness
+from ..explain.rules import rule_table
+from ..metrics.comparison import compute_measures
+from ..metrics.fairness import unfairness
 from ..metrics.inference import confounder_columns, fit_logistic
-from medmicn_short.metrics.predictions import (
-    Targets,
-    join_predictions,
-    out_of_fold,
-    patient_draws,
-    reweighted_auc,
-    split_folds,
-)
+from ..metrics.predictions import Predictions, Targets, auc, patient_draws, split_folds
 from ..models.backbones import Backbone
-from ..models.ensemble import Stack
-from ..models.network import MAX_ENSEMBLE, Projection
-from .carriers import MIN_CONFIDENCE, AttributeTrace, Exported, FeatureSet
+from ..models.ensemble import ConceptStack
+from ..models.micn import Fused
+from ..models.network import MAX_ENSEMBLE, Network
+from .carriers import MIN_CONFIDENCE
+from .options import AuditConfig
 from .sweep import FittedFold, fit_fold, gradient_scales, patient_weights, seed_streams
-from .verdict import SweepAnalysis
-from ..training.batched import Concepts
+from ..training.batched import Concepts, export_concept_network, export_network, fit_rule_layer
+from medmicn_short.training.saving import (
+    ModelMetadata,
+    calibrate,
+    class_shares,
+    record_patients,
+    record_results,
+    record_risks,
+    record_training,
+)
+from ..training.trainer import learn_typical, make_training_labels
 
 # %% ../../nbs/short/mitigation.ipynb #cac918fa
 def _overlap_weights(train: Targets, start: np.ndarray) -> np.ndarray:
@@ -89,25 +94,24 @@ def choose_candidate(candidates: pd.DataFrame, limit: float | None) -> int:
 # %% ../../nbs/short/mitigation.ipynb #2d450eaa
 @dataclass(frozen=True, eq=False)
 class MitigatedModel:
-    """The chosen model: column `chosen` of `stack`, after `projection`."""
+    """A candidate: the row `chosen` of `candidates`."""
 
     method: str
     limit: float | None
     candidates: pd.DataFrame  # scale, val_auc, val_unfairness
     chosen: int
-    scores: np.ndarray  # a logit for every image
-    threshold: float
-    projection: Projection
-    stack: Stack
+    predictions: Predictions
+    fitted: FittedFold  # its stack holds this model alone
     dropped: tuple[str, ...] = ()  # the concepts, or the bypass, that it does without
     fold_choices: tuple[tuple[float, tuple[str, ...]], ...] = ()  # each fold's gradient scale, and what it dropped
-    joined_y_pred: np.ndarray | None = None  # of several folds, each at its own threshold
-    tuned: tuple[Backbone, Tensor] | None = None  # at depth stage or full, its backbone and that one's features
 
     @property
-    def y_pred(self) -> np.ndarray:
-        """Whether each image is predicted positive."""
-        return self.scores > self.threshold if self.joined_y_pred is None else self.joined_y_pred
+    def scale(self) -> float:
+        return float(self.candidates.scale[self.chosen])
+
+    @property
+    def folds_differ(self) -> bool:
+        return len(set(self.fold_choices)) > 1
 
     @property
     def meets_limit(self) -> bool | None:
@@ -115,102 +119,81 @@ class MitigatedModel:
         return None if self.limit is None else bool(self.candidates.val_unfairness[self.chosen] <= self.limit)
 
 
-def join_mitigated(targets: Targets, models: Sequence[MitigatedModel]) -> MitigatedModel:
+def _join(targets: Targets, models: Sequence[MitigatedModel]) -> MitigatedModel:
     """The first fold's model, with each test image scored by the model of the fold that tests it."""
-    scores = [one.scores for one in models]
-    y_pred = join_predictions(targets, scores, [one.threshold for one in models])
-    choices = tuple((float(one.candidates.scale[one.chosen]), one.dropped) for one in models)
-    return replace(models[0], scores=out_of_fold(targets, scores), fold_choices=choices, joined_y_pred=y_pred)
+    scores, thresholds = [one.predictions.scores for one in models], [one.predictions.threshold for one in models]
+    choices = tuple((one.scale, one.dropped) for one in models)
+    return replace(models[0], predictions=Predictions.from_folds(targets, scores, thresholds), fold_choices=choices)
 
-# %% ../../nbs/short/mitigation.ipynb #354cdd0d
-def judge_fold(method: str, limit: float | None, fitted: FittedFold, baseline_pred: np.ndarray) -> list[MitigatedModel]:
-    """Each column of one fold's stack as a candidate, at the sensitivity of `baseline_pred` on validation data."""
-    scores, fold = fitted.stack.read_out(fitted.x)[0].mean(0).numpy(), fitted.fold
-    val, is_val, stack = fold.part("val"), fold.split == "val", fitted.stack.cpu()
-    thresholds = matched_thresholds(scores[:, is_val & fold.positive], baseline_pred[is_val & fold.positive].sum())
-    y_pred, balanced = scores[:, is_val] > thresholds[:, None], balancing_weights(val.attribute, val.positive)[None]
+
+def _judge(method: str, limit: float | None, fitted: FittedFold, baseline: Predictions) -> list[MitigatedModel]:
+    """Each column of one fold's stack as a candidate, at the sensitivity of that fold's `baseline`."""
+    scores, fold, stack = fitted.stack.read_out(fitted.x)[0].mean(0).numpy(), fitted.fold, fitted.stack.cpu()
+    val, val_scores = fold.part("val"), scores[:, fold.split == "val"]
+    thresholds = matched_thresholds(val_scores[:, val.positive], baseline.part("val").outcome[val.positive].sum())
+    y_pred, balanced = val_scores > thresholds[:, None], balancing_weights(val.attribute, val.positive)
     table = pd.DataFrame({"scale": stack.scales.flatten().tolist()}).assign(
-        val_auc=[reweighted_auc(one[is_val], val.positive, balanced)[0] for one in scores],
-        val_unfairness=unfairness(y_pred, val.positive, val.attribute, np.ones_like(balanced))[0],
+        val_auc=[auc(one, val.positive, balanced) for one in val_scores],
+        val_unfairness=unfairness(y_pred, val.positive, val.attribute, np.ones((1, len(balanced))))[0],
     )
+    each = [Predictions.from_folds(fold, [one], [float(at)]) for one, at in zip(scores, thresholds, strict=True)]
     return [
-        MitigatedModel(method, limit, table, index, scores[index], float(thresholds[index]), fitted.projection, stack)
-        for index in table.index
+        MitigatedModel(method, limit, table, column, predictions, replace(fitted, stack=stack.column(column)))
+        for column, predictions in enumerate(each)
     ]
 
 # %% ../../nbs/short/mitigation.ipynb #6dadbb9d
 Tune = Callable[[FittedFold, int, Concepts | None, np.ndarray | None], FittedFold]
 
 
-@torch.no_grad()
-def _judge_tuned(
-    models: list[MitigatedModel], tuned: dict[int, FittedFold], y_pred: np.ndarray
-) -> list[MitigatedModel]:
-    """`models`, with those of these columns replaced by `tuned` ones."""
-    table, stack = models[0].candidates.copy(), copy.deepcopy(models[0].stack)
-    models = [replace(model, candidates=table, stack=stack) for model in models]
-    for column, fitted in tuned.items():
-        new = judge_fold(models[0].method, models[0].limit, fitted, y_pred)[0]
-        table.loc[column] = new.candidates.loc[0]
-        for weights, own in zip(stack.parameters(), fitted.stack.parameters(), strict=True):
-            weights[:, column] = own[:, 0]
-        models[column] = replace(models[column], scores=new.scores, threshold=new.threshold, tuned=fitted.tuned)
-    return models
+def _as_tuned(model: MitigatedModel, tuned: FittedFold, baseline: Predictions) -> MitigatedModel:
+    """`model` once it is `tuned`. Its row changes in the table that all candidates share."""
+    (new,) = _judge(model.method, model.limit, tuned, baseline)
+    model.candidates.loc[model.chosen] = new.candidates.loc[0]
+    return replace(model, predictions=new.predictions, fitted=new.fitted)
 
-# %% ../../nbs/short/mitigation.ipynb #558ae780
+
 def fit_mitigation(
     features: Tensor,
-    targets: Targets,
-    baseline: Baseline,
-    method: str,
-    limit: float | None,
-    n_seeds: int,
-    seed: int,
+    baseline: Predictions,
+    config: AuditConfig,
     device: torch.device,
     concepts: Concepts | None = None,
-    *,
-    fold_y_pred: Sequence[np.ndarray] = (),
     tune: Tune | None = None,
 ) -> MitigatedModel:
-    """In each fold, train the candidates of `method` and choose one. The fold's test images take no part.
+    """In each fold, train the candidates of a general method and choose one. The fold's test images take no part.
 
     Parameters
     ----------
     features : tensor of shape (n_images, n_features)
-    baseline : Baseline
-        The candidates match its sensitivity on validation data.
-    method : {"subsample", "reweight", "reverse"}
-    limit : float or None
-        The most validation unfairness allowed, in the units of `unfairness`.
-    fold_y_pred : sequence of arrays of shape (n_images,), optional
-        The predictions of each fold's own baseline, to match in the place of `baseline`.
+    baseline : Predictions
+        In each of its folds, the candidates match its sensitivity on validation data.
+    config : AuditConfig
+        Its `mitigate` is subsample, reweight or reverse. A concept model is one seed's, whatever `n_seeds` says.
     tune : callable, optional
         Tunes a backbone under the chosen candidate.
     """
-    reversals, streams = gradient_scales(15)[:7].tolist(), seed_streams(seed, min(n_seeds, MAX_ENSEMBLE))
+    method, limit, reversals = str(config.mitigate), config.fairness_limit, gradient_scales(15)[:7].tolist()
     scales = reversals[1:] if method == "reverse" and limit is None else [*(reversals if limit else []), 0.0]
-    folds, chosen = split_folds(targets), []
-    for fold, y_pred in zip(track(folds), fold_y_pred or [baseline.y_pred] * len(folds), strict=True):
-        weights = _row_weights(method, fold.part("train"), seed)
+    streams, chosen = seed_streams(config.seed, 1 if concepts else min(config.n_seeds, MAX_ENSEMBLE)), []
+    for fold, own in zip(track(split_folds(baseline.targets)), baseline.folds, strict=True):
+        weights = _row_weights(method, fold.part("train"), config.seed)
         fitted = fit_fold(features, fold, scales, streams, device, concepts, weights)
-        models = judge_fold(method, limit, fitted, y_pred)
-        best = choose_candidate(models[0].candidates, limit)
-        chosen.append(_judge_tuned(models, {best: tune(fitted, best, concepts, weights)} if tune else {}, y_pred)[best])
-    return join_mitigated(targets, chosen)
+        models = _judge(method, limit, fitted, own)
+        best = models[choose_candidate(models[0].candidates, limit)]
+        chosen.append(_as_tuned(best, tune(fitted, best.chosen, concepts, weights), own) if tune else best)
+    return _join(baseline.targets, chosen)
 
 # %% ../../nbs/short/mitigation.ipynb #aef1fb2e
 WORTH_DROPPING = 0.01
 
 
-def _affordable(model: MitigatedModel, reference: MitigatedModel, targets: Targets, seed: int) -> bool:
-    val, costs = targets.part("val"), []
-    for draws in patient_draws(val.patient, 200, np.random.default_rng(seed)):
-        weights = draws * balancing_weights(val.attribute, val.positive)
-        kept, left = (
-            reweighted_auc(r.scores[targets.split == "val"], val.positive, weights) for r in (reference, model)
-        )
-        costs.append(kept - left)
-    costly = np.mean(np.concatenate(costs) > WORTH_DROPPING)
+def _affordable(model: MitigatedModel, reference: MitigatedModel, seed: int) -> bool:
+    kept, left = reference.predictions.part("val"), model.predictions.part("val")
+    val = kept.targets
+    balanced = balancing_weights(val.attribute, val.positive)
+    draws = np.concatenate([*patient_draws(val.patient, 200, np.random.default_rng(seed))]) * balanced
+    costly = np.mean(auc(kept.scores, val.positive, draws) - auc(left.scores, val.positive, draws) > WORTH_DROPPING)
     return bool(costly < MIN_CONFIDENCE if len(model.dropped) <= 1 else 1 - costly >= MIN_CONFIDENCE)
 
 
@@ -220,120 +203,105 @@ def _removals(carriers: Sequence[str], protect: Sequence[str], concepts: Concept
     return [names for names in wanted if not set(concepts.names) <= set(names)]
 
 
-def _choose(tried: Sequence[MitigatedModel], free: tuple[str, ...], fold: Targets, seed: int) -> MitigatedModel:
+def _choose(tried: Sequence[MitigatedModel], free: tuple[str, ...], seed: int) -> MitigatedModel:
     allowed = tried[0].candidates[[one.dropped == free[: len(one.dropped)] for one in tried]]
     if tried[0].limit is not None:
         return tried[choose_candidate(allowed, tried[0].limit)]
-    return next(tried[i] for i in allowed.index[::-1] if _affordable(tried[i], tried[0], fold, seed))
+    return next(tried[i] for i in allowed.index[::-1] if _affordable(tried[i], tried[0], seed))
 
 # %% ../../nbs/short/mitigation.ipynb #35c6bdfd
 def mitigate_by_concepts(
     features: Tensor,
-    targets: Targets,
-    baseline: Baseline,
-    concepts: Concepts,
-    carriers: Sequence[str],
-    protect: Sequence[str],
-    limit: float | None,
-    seed: int,
+    baseline: Predictions,
+    config: AuditConfig,
     device: torch.device,
-    *,
-    fold_carriers: Sequence[Sequence[str]] = (),
-    fold_y_pred: Sequence[np.ndarray] = (),
+    concepts: Concepts,
+    nominees: Sequence[Sequence[str]],
     tune: Tune | None = None,
 ) -> tuple[MitigatedModel, list[MitigatedModel]]:
-    """The model that validation data chooses, and all that were tried.
+    """The model that validation data chooses, and all that were tried. Each fold has its own `nominees`."""
+    protect, seed = config.protect or (), config.seed
+    guarded = [part for part in concepts.parts if part not in protect]
+    shown, chosen, trained = _removals(nominees[0], protect, concepts), [], []
 
-    `fold_carriers` and `fold_y_pred` give each fold its own `carriers`, and the predictions of its own `baseline`.
-    """
-    guarded, folds = [part for part in concepts.parts if part not in protect], split_folds(targets)
-    shown, chosen, trained = _removals(carriers, protect, concepts), [], []
-
-    def train(drops: list[tuple[str, ...]], fold: Targets, y_pred: np.ndarray) -> dict[tuple[str, ...], MitigatedModel]:
+    def train(drops: list[tuple[str, ...]], fold: Targets, own: Predictions) -> dict[tuple[str, ...], MitigatedModel]:
         reduced = replace(concepts, dropped=drops, guarded=guarded)
         fitted = fit_fold(features, fold, [0.0] * len(drops), seed_streams(seed, 1), device, reduced)
-        tuned = {column: tune(fitted, column, reduced, None) for column in range(len(drops))} if tune else {}
-        judged = _judge_tuned(judge_fold("concepts", limit, fitted, y_pred), tuned, y_pred)
-        return {names: replace(model, dropped=names) for names, model in zip(drops, judged, strict=True)}
+        models = _judge("concepts", config.fairness_limit, fitted, own)
+        if tune:
+            models = [_as_tuned(model, tune(fitted, model.chosen, reduced, None), own) for model in models]
+        return {names: replace(model, dropped=names) for names, model in zip(drops, models, strict=True)}
 
-    each = fold_carriers or [carriers] * len(folds), fold_y_pred or [baseline.y_pred] * len(folds)
-    for fold, nominees, y_pred in zip(track(folds), *each, strict=True):
-        own = train(_removals(nominees, protect, concepts), fold, y_pred)
-        chosen.append(_choose(list(own.values()), tuple(name for name in nominees if name not in protect), fold, seed))
-        others = [names for names in shown if names not in own]
-        trained.append(own | train(others, fold, y_pred) if others else own)
-    tried = [join_mitigated(targets, [one[names] for one in trained]) for names in shown]
-    model = join_mitigated(targets, chosen)
+    for fold, own, carriers in zip(track(split_folds(baseline.targets)), baseline.folds, nominees, strict=True):
+        models = train(_removals(carriers, protect, concepts), fold, own)
+        chosen.append(_choose([*models.values()], tuple(name for name in carriers if name not in protect), seed))
+        others = [names for names in shown if names not in models]
+        trained.append(models | train(others, fold, own) if others else models)
+    tried = [_join(baseline.targets, [one[names] for one in trained]) for names in shown]
+    model = _join(baseline.targets, chosen)
     if same := [one for one in tried if one.fold_choices == model.fold_choices]:
         return same[0], tried
     return model, [*tried, model]
 
-# %% ../../nbs/short/mitigation.ipynb #4c3f7e29
-class MitigationResult(NamedTuple):
-    """A remedy, measured on test patients."""
 
-    remedy: MitigatedModel
-    comparison: pd.DataFrame  # test_set, measure, before, after, change, low, high
-    model: Exported
-    alternatives: pd.DataFrame | None = None  # method, dropped, chosen, auc, balanced_auc, unfairness, sensitivity
-
-
-def measure_mitigation(
-    remedy: MitigatedModel, baseline: Baseline, targets: Targets, frozen: FeatureSet
-) -> MitigationResult:
-    """Compare `remedy` with `baseline` on the test split, and export it."""
-    scores = np.stack([baseline.scores, remedy.scores])[:, targets.split == "test"]
-    y_pred = np.stack([baseline.y_pred, remedy.y_pred])[:, targets.split == "test"]
-    comparison = compare(scores, y_pred, targets.part("test"), np.random.default_rng(frozen.seed))
-    settings = {"mitigate": remedy.method, "attribute": targets.attribute.name, "dropped": list(remedy.dropped)}
-    model = frozen.tuned_as(remedy.tuned).export(
-        remedy.projection, remedy.stack, remedy.chosen, remedy.threshold, **settings
-    )
-    return MitigationResult(remedy, comparison, model)
-
-# %% ../../nbs/short/mitigation.ipynb #764cf173
-def _alternatives(
-    baseline: Baseline, remedies: Sequence[MitigatedModel], chosen: MitigatedModel, targets: Targets
-) -> pd.DataFrame:
-    models: list[Baseline | MitigatedModel] = [baseline, *remedies]
-    test = targets.split == "test"
-    scores = np.stack([model.scores[test] for model in models])
-    measures = compute_measures(scores, np.stack([model.y_pred[test] for model in models]), targets[test])
-    rows = [("baseline", "", False), *((one.method, "; ".join(one.dropped), one is chosen) for one in remedies)]
+def tabulate_remedies(baseline: Predictions, tried: Sequence[MitigatedModel], chosen: MitigatedModel) -> pd.DataFrame:
+    """On the test patients: method, dropped, chosen, auc, balanced_auc, unfairness, sensitivity."""
+    rows = [("baseline", "", False), *((one.method, "; ".join(one.dropped), one is chosen) for one in tried)]
+    measures = compute_measures(*stack_tested(baseline, *(one.predictions for one in tried)))
     return pd.DataFrame(rows, columns=["method", "dropped", "chosen"]).join(measures)
 
-# %% ../../nbs/short/mitigation.ipynb #72bf2316
-def mitigate_sweep(
-    frozen: FeatureSet,
-    evidence: SweepAnalysis,
-    trace: AttributeTrace | None,
-    method: str,
-    limit: float | None,
-    protect: Sequence[str],
-    n_seeds: int,
-    tune: Tune | None = None,
-) -> MitigationResult:
-    """Find a remedy by `method`, with at most `limit` of unfairness if it can, and measure it."""
-    baseline, targets, alternatives = (trace or evidence).baseline, evidence.targets, None
-    task, how = (frozen.features, targets, baseline), (frozen.seed, frozen.device)
-    y_pred = trace.fold_y_pred if trace else evidence.measures.fold_y_pred
 
-    def general(method: str) -> MitigatedModel:
-        return fit_mitigation(
-            *task, method, limit, 1 if trace else n_seeds, *how, frozen.concepts, fold_y_pred=y_pred, tune=tune
-        )
+def stack_tested(*models: Predictions) -> tuple[np.ndarray, np.ndarray, Targets]:
+    """The `models` on their test images: scores and predictions (models, n), and the targets."""
+    tested = [one.part("test") for one in models]
+    return np.stack([one.scores for one in tested]), np.stack([one.outcome for one in tested]), tested[0].targets
 
-    if method == "concepts" and trace and frozen.concepts:
-        nominees = trace.carriers.nominees
-        first = nominees[0] if nominees else trace.carriers.named
-        remedy, tried = mitigate_by_concepts(
-            *task, frozen.concepts, first, protect, limit, *how, fold_carriers=nominees, fold_y_pred=y_pred, tune=tune
-        )
-        begin("Trying the general remedies")
-        alternatives = _alternatives(
-            baseline, [*tried, *map(general, track(["subsample", "reverse"]))], remedy, targets
-        )
-    else:
-        remedy = general(method)
-    begin("Measuring the remedy", bar=False)
-    return measure_mitigation(remedy, baseline, targets, frozen)._replace(alternatives=alternatives)
+# %% ../../nbs/short/mitigation.ipynb #94579bad
+@torch.no_grad()
+def head_inputs(network: Network, features: Tensor, cohort: Cohort, split: str) -> tuple[Tensor, Tensor]:
+    """What the head of `network` reads for the images of a split, and their class numbers."""
+    rows = np.flatnonzero(cohort.table.split == split)
+    labels = make_training_labels(cohort.table.iloc[rows], network)[0]
+    return network.neck(features[rows].to(network.backbone.mean.device)), labels
+
+
+def export_model(
+    cohort: Cohort,
+    config: AuditConfig,
+    frozen: tuple[Backbone, Tensor],
+    fitted: FittedFold,
+    threshold: float,
+    **plan: Any,
+) -> tuple[Network, ModelMetadata]:
+    """The one model of `fitted`, and its record. Unless it was tuned, it has the `frozen` backbone and features."""
+    (backbone, features), stack, rules = fitted.tuned or frozen, fitted.stack, []
+    below = backbone.requires_grad_(False), fitted.projection
+    with seeded(config.seed):
+        if isinstance(stack, ConceptStack):
+            network = export_concept_network(*below, stack, threshold, cohort.classes, cohort.concepts)
+            if isinstance(network.head, Fused):
+                fit_rule_layer(network.head, *head_inputs(network, features, cohort, "train"))
+            vectors, labels = head_inputs(network, features, cohort, "val")
+            rules = rule_table(network, network.head.infer(vectors), labels).to_dict("records")
+        else:
+            network = export_network(*below, stack, 0, threshold, cohort.classes)
+    learn_typical(network, cohort)
+    y_proba = np.zeros((len(cohort), len(cohort.classes)))
+    val, test = (cohort.table.split.to_numpy() == split for split in ("val", "test"))
+    vectors, labels = head_inputs(network, features, cohort, "val")
+    seen = network.head.infer(vectors).y_proba, labels.cpu().numpy(), cohort.table.patient.to_numpy()[val]
+    risks = record_risks(*seen, class_shares(cohort), "validation")
+    y_proba[test] = network.head.infer(head_inputs(network, features, cohort, "test")[0]).y_proba
+    return network, ModelMetadata(
+        dataset=cohort.name,
+        task=cohort.task,
+        synthetic=cohort.synthetic,
+        automatic_concepts=cohort.automatic_concepts and isinstance(stack, ConceptStack),
+        rules=rules,
+        plan=plan | {"seed": config.seed} | ({} if config.depth == "head" else {"tuned": config.depth}),
+        history=[],
+        patients=record_patients(cohort),
+        training=record_training(cohort, backbone.spec, config.resample),
+        risks=risks,
+        results=[record_results(cohort, calibrate(risks, y_proba))],  # its own: a cross-fitted audit's are of three
+    )
