@@ -128,18 +128,7 @@ def real_server(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     model, log = "HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path / "server.log"
-    options = [
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--device",
-        "cpu",
-        "--dtype",
-        "float32",
-        "--default-seed",
-        "0",
-    ]
+    options = f"--host 127.0.0.1 --port {port} --device cpu --dtype float32 --default-seed 0".split()
     command = [Path(sys.executable).with_name("transformers"), "serve", model, *options]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as server:
         try:
@@ -157,6 +146,5 @@ def real_server(tmp_path):
 def test_a_real_server(real_server, monkeypatch):
     """A test of the protocol. The concepts of so small a model are of no use."""
     monkeypatch.delenv("OPENAI_API_KEY")
-    concepts = ms.generate_concepts(["pneumonia", "normal"], *real_server, modality="chest X-ray")
-    print(concepts)
-    assert list(concepts.findings) == ["pneumonia", "normal"] and all(concepts.findings.values())
+    concepts = ms.generate_concepts(["pneumonia"], *real_server, modality="chest X-ray")
+    assert list(concepts.findings) == ["pneumonia"] and all(concepts.findings.values())

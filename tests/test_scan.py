@@ -164,10 +164,15 @@ def test_a_model_that_reads_a_tag_is_caught_where_the_tag_is_not_linked(planted)
 
 @pytest.mark.usefixtures("few_patterns")
 def test_a_model_at_chance_stops_the_scan_and_training_patients_are_refused(planted):
-    cohort = unlinked_cohort(planted)
-    scan = ms.scan_shortcuts(
-        cohort, lambda images: 1e4 * images.double().sum((1, 2, 3)) % 1, image_size=64, mean=0, std=1
-    )
+    def scramble(images):
+        return (255 * images[:, 0]).round().sum((1, 2)) % 101 / 101
+
+    table = pd.read_csv(planted[0])[["image", "patient"]]
+    scores = pd.Series([np.sum(Image.open(planted[0].with_name(name))) % 101 for name in table.image])
+    label = scores.rank(method="first").astype(int) % 2  # the classes take turns, so the AUC is 0.5
+    cohort = ms.Cohort.from_table(table.assign(label=label), root=planted[0].parent)
+    scan = ms.scan_shortcuts(cohort, scramble, image_size=64, mean=0, std=1)
+    assert scan.cheating.auc[0] == pytest.approx(0.5, abs=0.01)
     assert scan.summary["verdict"] == "inconclusive" and "no better than chance" in scan.sections[0].title
     assert not scan.findings.used.any()
 
