@@ -74,9 +74,7 @@ class ClassifierConfig(BackboneConfig):
     epochs: int | None = option(
         None, "training", "Passes over the training images. The default is 6 to 60, with more for a small cohort.", ge=1
     )
-    learning_rate: float | None = option(
-        None, "training", "The backbone's learning rate. The default is 0.002, or 0.0001 without batch normalisation."
-    )
+    learning_rate: float | None = option(None, "training", "The backbone's learning rate. The default is 0.0001.")
     augment: str | None = option(
         None,
         "training",

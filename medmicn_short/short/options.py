@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['METHODS', 'DEFAULT_AUDIT', 'EVERY_COLUMN', 'ConfounderConfig', 'AuditConfig', 'means_all', 'OwnModelConfig',
-           'check_choices', 'check_conflicts', 'audit_steps']
+           'check_conflicts', 'audit_steps']
 
 # %% ../../nbs/short/options.ipynb #41e4e3c2
 from collections.abc import Sequence
@@ -198,10 +198,6 @@ class OwnModelConfig(Config):
     )
 
 # %% ../../nbs/short/options.ipynb #fe07e538
-def check_choices(config: AuditConfig) -> AuditConfig:
-    return config
-
-
 def check_conflicts(config: AuditConfig, classes: Sequence[str], own: bool, tunable: bool = True) -> None:
     """Refuse options that do not go together. `classes` is empty if there are two; `own` is for a user's model."""
 
