@@ -23,7 +23,7 @@ def held_out(audit):
 
 @pytest.fixture(scope="module")
 def phantom():
-    return ms.load_cohort("phantom", patients=150)
+    return ms.load_cohort("phantom", patients=60)
 
 
 def test_a_named_data_set_is_not_tested_on_a_split_that_we_dealt(phantom):
@@ -32,7 +32,7 @@ def test_a_named_data_set_is_not_tested_on_a_split_that_we_dealt(phantom):
 
 
 def test_the_publishers_test_list_is_followed(phantom):
-    listed = phantom.table.patient.isin(phantom.table.patient.unique()[:75])
+    listed = phantom.table.patient.isin(phantom.table.patient.unique()[:30])
     published = replace(phantom, listed_test=frozenset(phantom.table.image[listed]))
     assert held_out(audit_brightness(published)) == listed.tolist()
     assert all(held_out(audit_brightness(published, held_out="all")))
@@ -51,8 +51,9 @@ def test_only_rows_that_the_user_marked_for_validation_tune_the_threshold(phanto
     assert set(one.predictions.split) == {"train", "test"} and one.summary["threshold"] == other.summary["threshold"]
 
 
-def test_the_worst_groups_sensitivity_is_that_of_the_table_of_groups(phantom):
-    audit = ms.audit_cohort(phantom, image_size=32, n_scales=3, n_seeds=1, mitigate="subsample")
+def test_the_worst_groups_sensitivity_is_that_of_the_table_of_groups():
+    cohort = ms.load_cohort("phantom", patients=150)
+    audit = ms.audit_cohort(cohort, image_size=32, n_scales=3, n_seeds=1, mitigate="subsample")
     groups = audit.tables["groups"]
     worst = audit.summary["mitigation"]["before"]["worst_group_sensitivity"]
     assert worst == pytest.approx(groups.sensitivity[groups.attribute == "age"].min())

@@ -21,7 +21,7 @@ def test_only_links_that_lead_nowhere_are_dead(build_site, tmp_path):
 
 
 def test_an_example_does_not_link_to_its_temporary_page(build_site, tmp_path):
-    source = Path("nbs/api/job.ipynb")
+    source = Path("nbs/api/jobs.ipynb")
     link = r"href=\"results/report.html"
     assert link in (build_site.ROOT / source).read_text("utf-8")
     build_site.stage_page(source, tmp_path)
