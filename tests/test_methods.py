@@ -18,7 +18,6 @@ from medmicn_short.data.extra_tables import with_only_concepts
 from medmicn_short.metrics.fairness import adjust_verdicts
 from medmicn_short.report import audit as outline
 from medmicn_short.report.runs import Index
-from medmicn_short.report.words import METHODS
 from medmicn_short.short import carriers as attribution
 
 pytestmark = pytest.mark.usefixtures("brief_sweeps", "blank_figures")
@@ -30,7 +29,7 @@ QUICK = {"depth": "head", "image_size": 32, "epochs": 2}
 def methods(report):
     """The paragraph, and the first authors in its list of references. Each citation must be in that list."""
     section = report.sections[-1]
-    assert (section.title, section.folded) == (METHODS, True)
+    assert (section.title, section.folded) == ("Methods, for a paper", True)
     paragraph, listed = section.blocks[0], section.blocks[1] if isinstance(section.blocks[1], list) else []
     years = re.findall(r"(?:et al\.|Hochberg), \d{4}", paragraph)
     assert set(years) == {re.search(r"(?:et al\.|Hochberg), \d{4}", work)[0] for work in listed}
