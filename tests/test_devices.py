@@ -3,6 +3,8 @@
 It shows that tensors are where they must be. It says nothing of a real GPU's kernels or speed.
 """
 
+from dataclasses import dataclass
+
 import numpy as np
 import pytest
 import timm
@@ -16,6 +18,7 @@ from medmicn_short.data.values import Attribute
 from medmicn_short.models.backbones import Backbone, describe_backbone
 from medmicn_short.models.ensemble import Stack
 from medmicn_short.models.network import Projection
+from medmicn_short.training.batched import SweepConfig
 from medmicn_short.training.fine_tuning import FineTuneConfig, Step, Top
 from medmicn_short.training.trunks import BackboneTrunk
 
@@ -78,12 +81,18 @@ class PretendApple(TorchFunctionMode):
             assert not (np.array(args[0].shape[-len(sizes) :]) % sizes).any(), "uneven adaptive pooling"
 
 
+@dataclass(frozen=True)
+class Brief(SweepConfig):
+    steps: int = 15
+
+
 @pytest.fixture
 def apple(monkeypatch, tmp_path, brief_sweeps, blank_figures):
     """A machine whose one GPU is Apple's. No job names it, so each must choose it."""
     cohort = ms.load_cohort("phantom", patients=60)
     monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("MEDMICN_DEVICE", raising=False)
+    monkeypatch.setattr("medmicn_short.training.fine_tuning.SweepConfig", Brief)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: 2**32)

@@ -242,7 +242,9 @@ def make_train_config(
     resting = 0 if network.design.depth == "head" else further.get("head_epochs", 0)
     if resting >= (epochs := epochs or resting + usual):
         raise InputError(f"head_epochs leaves none of the {epochs} epochs to the backbone. Raise `epochs`.")
-    rate, augment = learning_rate or BACKBONE_RATE, validate_choice("augment", augment, AUGMENTATIONS)
+    robust = any(isinstance(module, nn.BatchNorm2d) for module in network.backbone.modules())
+    rate = learning_rate or (5e-4 if robust else BACKBONE_RATE)
+    augment = validate_choice("augment", augment, AUGMENTATIONS)
     return TrainConfig(epochs, batch, rate, task, concept, rule, intervention_prob, augment, seed, **further)
 
 # %% ../../nbs/training/trainer.ipynb #069c3b21
@@ -389,9 +391,10 @@ def kept_epoch(history: Sequence[Mapping[str, float]]) -> int:
 
 
 def _should_stop(history: Sequence[Mapping[str, float]], config: TrainConfig, start: int) -> bool:
-    if not history or config.select_by == "auc" or history[best := kept_epoch(history)].get("collapsed"):
+    """Whether to stop early. `start` is how many epochs came before tuning, or 0 while the head is fitted."""
+    if start or not history or config.select_by == "auc" or history[best := kept_epoch(history)].get("collapsed"):
         return False
-    return len(history) - max(best + 1, start) >= max(3, config.epochs // 3)
+    return len(history) - best - 1 >= max(3, config.epochs // 3)
 
 
 def learn_typical(network: Network, cohort: Cohort) -> None:
