@@ -77,6 +77,11 @@ def test_a_model_with_keyed_patients_answers_as_it_did_and_knows_them_under_its_
     assert seen_patients(model.origin.patients, cohort).tolist() == [True, True, False]
 
 
+def test_a_model_tuned_under_a_fitted_head_predicts_as_it_did():
+    model, then = ms.load_model(STORED / "model_7_tuned"), pd.read_csv(STORED / "model_7_tuned/expected.csv")
+    np.testing.assert_allclose(model.predict(sorted(STORED.glob("phantom_*.png"))), then, atol=2e-3)
+
+
 def test_an_old_model_scores_new_images_and_says_what_it_lacks(tmp_path, capsys):
     old, paths = STORED / "model_4_with_card", sorted(map(str, STORED.glob("phantom_*.png")))
     assert main(["predict", str(old), *paths, "--out", str(tmp_path / "scores.csv")]) == 0

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TaskLoss', 'BYPASS', 'CONCEPT_SWEEP_CONFIG', 'CONCEPT_WEIGHT', 'GUARD_WEIGHT', 'SweepConfig', 'clinical_outputs',
            'clinical_loss', 'attribute_targets', 'attribute_loss', 'Concepts', 'make_task_loss', 'train_stack',
-           'train_concept_stack', 'export_network', 'export_concept_network', 'fit_rule_layer']
+           'export_network', 'export_concept_network', 'fit_rule_layer']
 
 # %% ../../nbs/training/batched.ipynb #57fd5f15
 from collections.abc import Callable, Sequence
@@ -241,13 +241,6 @@ def train_stack(
     task_loss = make_task_loss(stack, label, attribute, concepts, weight, sample_weight)
     _optimise(stack.to(x.device), x, attribute, task_loss, generators, config, sample_weight)
     return stack
-
-
-def train_concept_stack(
-    x: Tensor, label: Tensor, attribute: Attribute, concepts: Concepts, scales: Any, seeds: Any, *weights: Any
-) -> Stack:
-    """`train_stack`, with `concepts`."""
-    return train_stack(x, label, attribute, scales, seeds, SweepConfig(), weights[0], weights[1], concepts)
 
 # %% ../../nbs/training/batched.ipynb #8f121268
 def _fill(network: Network, parts: dict[str, Tensor]) -> None:

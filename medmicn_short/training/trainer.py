@@ -6,8 +6,7 @@
 __all__ = ['HEAD_RATE', 'BACKBONE_RATE', 'HEAD_SLOWING', 'Progress', 'TRAINER_VERSION', 'warmup_cosine', 'hold_then_decay',
            'train_steps', 'class_weights', 'concept_weights', 'Loss', 'map_loss', 'TrainingMasks', 'collect_masks',
            'TrainConfig', 'default_schedule', 'make_train_config', 'make_training_labels', 'Trainer', 'snapshot',
-           'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit', 'suit_design', 'train_network', 'Trained',
-           'build_network']
+           'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit', 'suit_design', 'train_network']
 
 # %% ../../nbs/training/trainer.ipynb #1559c66a
 import copy
@@ -539,22 +538,3 @@ def train_network(network: Network, cohort: Cohort, config: TrainConfig) -> dict
     lent = [name for name, was in zip(network.design.concepts, taught, strict=False) if was and name not in counts]
     rows = history.to_dict("records")
     return {"plan": config.as_stored(), "history": rows, "masks": counts, "lent_masks": lent, "notes": notes}
-
-
-@dataclass(frozen=True, eq=False)
-class Trained:
-    """A finished network, and how it was made."""
-
-    network: Network
-    config: TrainConfig
-    history: pd.DataFrame
-    masks: dict[str, int]
-    lent: list[str]
-    notes: list[str]
-
-
-def build_network(network: Network, cohort: Cohort, config: TrainConfig) -> Trained:
-    """`train_network`, as a record."""
-    plan, history, *rest = train_network(network, cohort, config).values()
-    config = replace(config, epochs=plan["epochs"], lambda_concept=plan["lambda_concept"])
-    return Trained(network, config, pd.DataFrame(history), *rest)
