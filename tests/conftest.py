@@ -25,13 +25,11 @@ import papermill
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from medmicn_short.audit import pipeline
 from medmicn_short.core import progress
 from medmicn_short.data.datasets import DOWNLOADS, Remote
 from medmicn_short.report.page import Plot
 from medmicn_short.scan import patterns
 from medmicn_short.short import sweep
-from medmicn_short.short import sweep as measures
 from medmicn_short.training import batched
 
 pytest_plugins = ["runs"]
@@ -88,8 +86,8 @@ def run_cells(tmp_path, monkeypatch):
 @pytest.fixture
 def brief_sweeps(monkeypatch):
     """One split, and a few training steps and bootstrap draws, for tests that do not depend on what a sweep learns."""
-    monkeypatch.setattr(measures, "DRAWS", 20)
-    monkeypatch.setattr(pipeline, "MOST_SPLITS", 1)
+    monkeypatch.setattr(sweep, "DRAWS", 20)
+    monkeypatch.setattr("medmicn_short.api.audit.MOST_SPLITS", 1)
     config = sweep.SweepConfig(steps=15)
     monkeypatch.setattr(sweep, "SweepConfig", lambda: config)
     monkeypatch.setattr(batched, "CONCEPT_SWEEP_CONFIG", replace(batched.CONCEPT_SWEEP_CONFIG, steps=30))

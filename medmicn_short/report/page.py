@@ -38,14 +38,11 @@ from matplotlib.transforms import Bbox
 from numpy.typing import ArrayLike
 from PIL import Image
 
-from ..core.errors import Private, format_list
+from ..core.errors import Private
 from ..core.files import atomic_write, write_csv, write_text
 from ..core.progress import track
-from ..data.cohort import LEAST_NAMED, Cohort, class_titles
-from ..data.values import usual_kind
-from ..metrics.fairness import MIN_PATIENTS
+from ..data.cohort import LEAST_NAMED
 from .shareable import UNNAMED, Redactor
-from ..scan.candidates import glance_notes
 
 # %% ../../nbs/report/page.ipynb #d0a579b1
 def in_words(text: str) -> str:

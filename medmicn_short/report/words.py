@@ -24,10 +24,9 @@ from jinja2.lexer import Token, TokenStream
 
 from ..core.errors import Private, counted, format_list
 from ..core.files import to_jsonable
-from ..data.cohort import Cohort, CohortRecord, class_titles, record_cohort
+from ..data.cohort import Cohort, class_titles, record_cohort
 from ..data.values import usual_kind
 from ..metrics.fairness import ALPHA, MIN_PATIENTS
-from ..metrics.subgroups import FairnessOptions
 from .page import Answers, Command, Plot, Section
 from .shareable import Redactor
 from ..scan.candidates import glance_notes
