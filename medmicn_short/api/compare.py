@@ -25,6 +25,7 @@ import torch
 from matplotlib.figure import Figure
 from pydantic import TypeAdapter
 
+from .audit import audit_each
 from .notebooks import run_report
 from ..core.errors import InputError, Private, format_list
 from ..core.files import Run, digest, new_run_name, read_run, to_jsonable
@@ -286,18 +287,6 @@ def _folder_name(number: int, title: str, task: str | None, attribute: str) -> s
     return re.sub(r"[^\w-]+", "_", f"{number:02}-{Path(title).stem}-{task or 'default'}-{attribute}")[:100]
 
 # %% ../../nbs/api/compare.ipynb #7827790e
-def _audit(folder: Path, parameters: Mapping[str, Any], shareable: bool) -> dict[str, Any]:
-    try:
-        run_report("short_sweep", folder / "out.ipynb", {**parameters, "out_dir": str(folder)})
-    except (InputError, papermill.PapermillExecutionError, RuntimeError) as error:  # the last: its kernel died
-        return {
-            "verdict": "failed",
-            "error": "See its out.ipynb in the private folder." if shareable else str(getattr(error, "evalue", error)),
-        }
-    summary = json.loads((folder / "summary.json").read_text(encoding="utf-8"))
-    return summary | {"synthetic": summary["cohort"]["synthetic"]}
-
-
 def audit_many(
     datasets: Mapping[str, Mapping[str, Any]],
     tasks: Sequence[str | None],
@@ -306,18 +295,28 @@ def audit_many(
     **parameters: Any,
 ) -> Index:
     """Run `short_sweep` for each combination. `datasets` maps a title to the parameters that name its data."""
-    root, runs = Path(out_dir).expanduser(), list[dict[str, Any]]()
-    combinations = list(dict.fromkeys(itertools.product(datasets, tasks, attributes)))
+    root, batch, index = Path(out_dir).expanduser(), new_run_name(), Index(adjust_verdicts([]))
     shareable = TypeAdapter(bool).validate_python(parameters.get("shareable", False))
-    batch = new_run_name()
-    save_report(Index(adjust_verdicts(runs)), root, shareable, batch)  # this sets an earlier batch aside, whole
-    for number, (title, task, attribute) in enumerate(combinations, 1):
+    jobs: list[dict[str, Any]] = []
+    for number, (title, task, name) in enumerate(dict.fromkeys(itertools.product(datasets, tasks, attributes)), 1):
         shown = f"data {list(datasets).index(title) + 1}" if shareable and title not in DATA_SETS else title
-        name = _folder_name(number, shown, task, attribute)
+        folder, given = _folder_name(number, shown, task, name), {**datasets[title], "task": task, "attribute": name}
+        jobs.append(
+            {"dataset": shown, "task": task or "(default)", "attribute": name, "folder": folder, "given": given}
+        )
+
+    def audit(job: Mapping[str, Any]) -> Any:
+        folder = root / job["folder"]
         if not progress_is_off():
-            print(f"Audit {number} of {len(combinations)}: {name}", file=sys.stderr)
-        result = _audit(root / name, {**parameters, **datasets[title], "task": task, "attribute": attribute}, shareable)
-        about = {"dataset": shown, "task": task or "(default)", "folder": name}
-        runs += [one | about for one in result.get("audits", [result | {"attribute": attribute}])]  # `all` gives many
-        save_report(Index(adjust_verdicts(runs)), root, shareable, batch)
-    return Index(adjust_verdicts(runs))
+            print(f"Audit {jobs.index(dict(job)) + 1} of {len(jobs)}: {folder.name}", file=sys.stderr)
+        try:
+            run_report("short_sweep", folder / "out.ipynb", {**parameters, **job["given"], "out_dir": str(folder)})
+        except (InputError, papermill.PapermillExecutionError, RuntimeError) as error:  # the last: its kernel died
+            told = "See its out.ipynb in the private folder." if shareable else str(getattr(error, "evalue", error))
+            raise InputError(told) from error
+        return json.loads((folder / "summary.json").read_text(encoding="utf-8"))
+
+    save_report(index, root, shareable, batch)  # this sets an earlier batch aside, whole
+    for audits in audit_each(jobs, audit):
+        save_report(index := Index(audits), root, shareable, batch)
+    return index

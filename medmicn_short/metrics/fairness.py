@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['ALPHA', 'POWER', 'MIN_PATIENTS', 'odds_change', 'signed_slopes', 'group_rates', 'unfairness', 'association_p',
            'adjusted_test', 'unfairness_p', 'scores_p', 'score_test', 'too_few_patients', 'Unfairness',
-           'judge_predictions', 'judge_errors', 'rate_table', 'adjust_verdicts', 'Baseline', 'judge_baseline',
-           'judge_folds']
+           'judge_predictions', 'judge_errors', 'rate_table', 'adjust_verdicts']
 
 # %% ../../nbs/metrics/fairness.ipynb #6d014e57
 import math
@@ -30,16 +29,7 @@ from medmicn_short.metrics.inference import (
     slope_interval,
 )
 from .intervals import rate_interval
-from medmicn_short.metrics.predictions import (
-    Predictions,
-    Targets,
-    class_rows,
-    join_predictions,
-    out_of_fold,
-    predict_labels,
-    tune_folds,
-    weighted_mean,
-)
+from .predictions import Predictions, Targets, class_rows, weighted_mean
 
 # %% ../../nbs/metrics/fairness.ipynb #4310d9ea
 def odds_change(slope: float, span: float) -> float:
@@ -193,10 +183,7 @@ def judge_errors(predictions: Predictions) -> Unfairness:
 
 def rate_table(predictions: Predictions) -> pd.DataFrame:
     """Of one model's test images: rate, group or intercept, patients, estimate, low, high."""
-    return _rate_table(predictions.part("test").outcome, predictions.targets.part("test"))
-
-
-def _rate_table(y_pred: np.ndarray, test: Targets) -> pd.DataFrame:
+    y_pred, test = predictions.part("test").outcome, predictions.targets.part("test")
     attribute, sides, keys = test.attribute, class_rows(test.label), [{"rate": "tpr"}, {"rate": "fpr"}]
     if test.classes:
         within = [{"rate": "top_k_in_class", "class": test.classes[code]} for code in np.unique(test.label)]
@@ -233,38 +220,3 @@ def adjust_verdicts(runs: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
         verdict_adjusted=table.verdict.mask((table.verdict == "shortcut") & (table.p_adjusted >= ALPHA), "no_evidence"),
         unfair_adjusted=table.p_unfair_adjusted.map(lambda p: p < ALPHA, na_action="ignore"),
     )
-
-# %% ../../nbs/metrics/fairness.ipynb #2bcfeba2
-@dataclass(frozen=True, eq=False)
-class Baseline:
-    """The ordinary model's predictions, and how they depend on the attribute."""
-
-    scores: np.ndarray  # (images,) logits, or (classes, images) log probabilities
-    threshold: float
-    y_pred: np.ndarray
-    rates: pd.DataFrame  # rate, group or intercept, patients, estimate, low, high
-    p_value: float
-    unfair: bool | None
-    reason: str | None = None  # why `unfair` is None
-
-
-def judge_baseline(
-    scores: np.ndarray, targets: Targets, rng: np.random.Generator | None = None, threshold: float | None = None
-) -> Baseline:
-    """Test the predictions from `scores` on test data. With no `threshold`, one is tuned on validation data."""
-    if threshold is None or targets.classes:
-        (y_pred,), (threshold,) = predict_labels(scores[None], targets)
-        return _judged(scores, float(threshold), y_pred, targets)
-    return _judged(scores, threshold, scores > threshold, targets)
-
-
-def judge_folds(scores: Sequence[np.ndarray], targets: Targets) -> Baseline:
-    """The same for a model's `scores` in each fold. Each has its own threshold, and the first fold's is recorded."""
-    thresholds = tune_folds(targets, scores)[1]
-    return _judged(out_of_fold(targets, scores), thresholds[0], join_predictions(targets, scores, thresholds), targets)
-
-
-def _judged(scores: np.ndarray, threshold: float, y_pred: np.ndarray, targets: Targets) -> Baseline:
-    test, tested = targets.part("test"), y_pred[targets.split == "test"]
-    found = judge_predictions(tested, test)
-    return Baseline(scores, threshold, y_pred, _rate_table(tested, test), found.p_value, found.unfair, found.reason)

@@ -4,9 +4,7 @@
 
 # %% auto #0
 __all__ = ['groups_table', 'part_crossed', 'uneven_attributes', 'groups_plot', 'rank_attributes', 'Subgroups',
-           'analyse_subgroups', 'audited_groups', 'choose_base', 'overall_errors', 'draw_errors', 'harm_bars',
-           'subgroup_section', 'subgroup_plot', 'adjusted_text', 'margin_text', 'finding_text', 'error_sentence',
-           'harm_answer', 'after_sentence', 'harm_plot']
+           'analyse_subgroups', 'choose_base', 'overall_errors', 'draw_errors', 'harm_bars']
 
 # %% ../../nbs/report/groups.ipynb #51166b09
 import re
@@ -36,9 +34,8 @@ from medmicn_short.metrics.subgroups import (
     count_errors,
     tabulate_subgroups,
 )
-from .page import BLUE, GREY, RED, Plot, Section, draw_intervals
-from .words import TEMPLATES, in_templates, render, say
-from ..short.verdict import SweepAnalysis, baseline_outputs
+from .page import BLUE, GREY, RED, Plot, draw_intervals
+from .words import TEMPLATES, in_templates, say
 
 # %% ../../nbs/report/groups.ipynb #8bb5ae0b
 TEMPLATES.globals |= {"MIN_PATIENTS": MIN_PATIENTS, "MAX_GROUPS": MAX_GROUPS}
@@ -116,10 +113,6 @@ class Subgroups:
     whose: str
     untabled: Sequence[str] = ()
 
-    def section(self) -> Section:
-        """The table, after the answers to any questions that were asked."""
-        return render("groups.subgroups", self)[0]
-
 
 def analyse_subgroups(
     cohort: Cohort,
@@ -134,13 +127,6 @@ def analyse_subgroups(
     questions = questions or FairnessOptions()
     table, findings, untabled = tabulate_subgroups(cohort, rows, y_proba, predicted, questions, kinds)
     return Subgroups(table, findings, questions, whose, untabled)
-
-# %% ../../nbs/report/groups.ipynb #e7368246
-def audited_groups(cohort: Cohort, evidence: SweepAnalysis, questions: FairnessOptions) -> Subgroups:
-    """The subgroups of an audit's test patients."""
-    targets, (y_proba, y_pred) = evidence.targets, baseline_outputs(evidence)
-    whose, kinds = "The baseline on the test patients", {targets.attribute.name: targets.attribute.kind}
-    return analyse_subgroups(cohort, targets.split == "test", y_proba.T, y_pred, whose, questions, kinds)
 
 # %% ../../nbs/report/groups.ipynb #10ebbc27
 @in_templates
@@ -213,39 +199,3 @@ def harm_bars(harm: Harm, disease: str, after: np.ndarray | None = None) -> Plot
             _draw_gap(ax, harm, gap, disease, after)
 
     return Plot("harm", "", draw, (4.2, sum(0.85 + 0.2 * len(_bars(harm, gap)) for gap in gaps)))
-
-# %% ../../nbs/report/groups.ipynb #01df0a5a
-def subgroup_section(groups: pd.DataFrame, whose: str) -> Section:
-    return render("groups.table_section", groups, whose)[0]
-
-
-def subgroup_plot(groups: pd.DataFrame, name: str, number: int) -> Plot:
-    return render("groups.attribute_figure", groups, name, number)[0]
-
-
-def adjusted_text(found: Mapping[str, Any] | None) -> str:
-    return say("groups.adjusted", found)
-
-
-def margin_text(found: Mapping[str, Any] | None) -> str:
-    return f" {say('groups.margin', found)}".rstrip()
-
-
-def finding_text(name: str, found: Mapping[str, Any], stratify_by: str | None) -> str:
-    return say("groups.finding", name, found, stratify_by)
-
-
-def error_sentence(count: ErrorCount, who: str, fate: str, base: int) -> str:
-    return say("groups.errors", count, who, fate, base)
-
-
-def harm_answer(harm: Harm, disease: str) -> list[str]:
-    return render("groups.harmed", harm, disease)
-
-
-def after_sentence(harm: Harm, wrong: np.ndarray, disease: str) -> str:
-    return say("groups.after_remedy", harm, wrong)
-
-
-def harm_plot(harm: Harm, disease: str, after: np.ndarray | None = None) -> Plot:
-    return render("groups.harm_figure", harm, disease, after)[0]
