@@ -6,6 +6,7 @@ Files are only read. Each test lists all that it finds.
 import ast
 import json
 import re
+from collections import Counter
 from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
@@ -80,17 +81,19 @@ def test_imports_run_one_way():
         for rank, folder in enumerate(FOLDERS)
         for module in (PACKAGE / folder).glob("*.py")
         for imported in imports(module)
-        if imported.startswith("medmicn_short.") and imported.split(".")[1] not in FOLDERS[: rank + 1]
+        if imported.startswith("medmicn_short.")
+        and imported.split(".")[1] in FOLDERS[rank + 1 :]
+        or (folder != "api" and re.fullmatch(r"medmicn_short(\.\w+)?", imported))
     ]
     assert not wrong
 
 
-def test_only_reports_draw():
+def test_code_that_computes_does_not_draw():
     drawing = [
         f"{name(module)}: {imported}"
         for module in PACKAGE.glob("*/*.py")
         for imported in imports(module)
-        if module.parent.name != "report" and imported.startswith(("matplotlib", "seaborn"))
+        if module.parent.name not in ("report", "api") and imported.startswith(("matplotlib", "seaborn"))
     ]
     assert not drawing
 
@@ -145,3 +148,26 @@ def test_the_index_leads_to_every_notebook():
     index = ROOT / "nbs/index.ipynb"
     linked = {index, *(target for target, _ in links(index))}
     assert not [name(path) for path in NOTEBOOKS if path not in linked], "Run `make export`."
+
+
+def test_no_sentence_is_multiplied_by_a_condition():
+    """Words that depend on something belong in a template, or in a plain `if`."""
+    multiplied = [
+        f"{name(module)}:{node.lineno}"
+        for module in PACKAGE.glob("*/*.py")
+        for node in nodes(module)
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)
+        if isinstance(node.left, ast.JoinedStr | ast.List) or isinstance(getattr(node.left, "value", None), str)
+        if isinstance(node.right, ast.Compare | ast.UnaryOp | ast.BoolOp) or ast.unparse(node.right).startswith("bool(")
+    ]
+    assert not multiplied
+
+
+def test_no_two_functions_are_offered_to_templates_under_one_name():
+    offered = Counter(
+        node.name
+        for module in PACKAGE.glob("*/*.py")
+        for node in nodes(module)
+        if isinstance(node, ast.FunctionDef) and "in_templates" in map(ast.unparse, node.decorator_list)
+    )
+    assert offered and max(offered.values()) == 1, offered.most_common(3)

@@ -164,7 +164,8 @@ def _shell_option(name: str, value: Any, shareable: bool) -> str:
     if shareable and _is_private(name, value):
         return f"-p {name} YOUR_{name.upper()}"
     text = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-    return f"-p {name} {shlex.quote(' ' * (text.startswith('-') and not isinstance(value, int)) + text)}"
+    dashed = text.startswith("-") and not isinstance(value, int)
+    return f"-p {name} {shlex.quote(f' {text}' if dashed else text)}"
 
 
 def _python_option(name: str, value: Any, shareable: bool) -> str:
