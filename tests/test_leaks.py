@@ -9,9 +9,6 @@ import torch
 
 import medmicn_short as ms
 from medmicn_short.data.extra_tables import with_only_concepts
-from medmicn_short.metrics import predictions as cross_fitting
-from medmicn_short.report import audit as outline
-from medmicn_short.short import carriers as attribution
 
 BLACK_BOX = {"mitigate": "reverse", "fairness_limit": 0.02}
 CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
@@ -20,8 +17,8 @@ CONCEPTS = {"model": "micn", "head": "rulebook", "mitigate": "concepts"}
 @pytest.fixture(autouse=True)
 def brief_audits(brief_sweeps, monkeypatch):
     """A leak shows after a few steps as well as after many, and intervals and maps play no part."""
-    monkeypatch.setattr(attribution, "_AVERAGED", 2)
-    monkeypatch.setattr(outline, "_CARDS", 0)
+    monkeypatch.setattr("medmicn_short.short.carriers._AVERAGED", 2)
+    monkeypatch.setattr("medmicn_short.api.audit._CARDS", 0)
 
 
 def audits(options, fold=None):
@@ -40,7 +37,8 @@ def audits(options, fold=None):
 
 
 def deciders(audit):
-    return [audit.evidence.baseline, audit.mitigation.remedy, *([audit.naming.baseline] if audit.naming else [])]
+    first_seed = [audit.naming.baseline] if audit.naming else []
+    return [audit.evidence.baseline, audit.mitigation.remedy.predictions, *first_seed]
 
 
 @pytest.mark.parametrize(("options", "fold"), [(BLACK_BOX, None), (CONCEPTS, None), (BLACK_BOX, 0)])
@@ -60,7 +58,7 @@ def test_changing_test_labels_changes_no_model_threshold_or_remedy(options, fold
 
 def test_a_later_fold_owes_nothing_to_the_labels_that_it_tests(monkeypatch):
     # Patients are dealt to folds by their labels. Here they must stay where they were.
-    monkeypatch.setattr(cross_fitting, "split_by_patient", lambda patient, *_: 1 + patient % 2)
+    monkeypatch.setattr("medmicn_short.metrics.predictions.deal_patients", lambda patient, *_: patient % 2)
     before, after, rows = audits(CONCEPTS | {"head": "fused"}, fold=1)
     for one, other in zip(deciders(before), deciders(after), strict=True):
         np.testing.assert_array_equal(one.scores[rows], other.scores[rows])

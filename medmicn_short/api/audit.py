@@ -28,7 +28,7 @@ from ..core.files import WriteError, digest, to_jsonable
 from ..core.options import LabelReading, with_options
 from ..core.progress import begin, plan, track
 from ..core.settings import pick_device
-from ..data.cohort import IMAGE_RECORDS, Cohort, record_images
+from ..data.cohort import IMAGE_RECORDS, Cohort, record_images, resolve_names
 from ..data.extra_tables import array_cohort, as_features, as_scores, get_name, proposed_caution
 from ..data.splits import assign_splits, subsample
 from ..data.tables import same_index
@@ -39,7 +39,7 @@ from ..metrics.comparison import compare
 from ..metrics.fairness import adjust_verdicts, judge_errors
 from ..metrics.predictions import Predictions, Targets, split_folds
 from ..metrics.risks import fit_calibration
-from ..metrics.subgroups import FairnessOptions, make_fairness_options, resolve_names
+from ..metrics.subgroups import FairnessOptions, make_fairness_options
 from ..models.adapters import ModelAdapter
 from ..models.backbones import Backbone, BackboneSpec, describe_backbone
 from ..report.classifier import readable_rules

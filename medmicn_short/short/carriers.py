@@ -278,7 +278,7 @@ def changed_predictions(cohort: Cohort, activations: ConceptActivations, carrier
     """A row for each such image: image, patient, label, predicted, neutralised."""
     fold, neutral = activations.fold, carriers.parts.index[carriers.parts.carrier].tolist()
     scores = np.stack([activations.scores()[0], activations.scores(neutral)[0]])
-    threshold = Predictions.from_folds(fold, scores[:1]).threshold
+    threshold = Predictions.from_folds(fold, [scores[0]]).threshold
     both = Predictions.from_folds(fold, [scores], [threshold])
     rows = (both.outcome[0] != both.outcome[1]) & (fold.split == "test")
     clear = abs(scores[1] - scores[0]).max(0) if fold.classes else abs(scores - threshold).min(0)
