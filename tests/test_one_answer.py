@@ -113,7 +113,7 @@ def test_a_mitigated_model_is_calibrated_and_keeps_the_audits_threshold(ours, tm
     audit.mitigation.model.save(tmp_path)
     loaded = ms.load_model(tmp_path)
     table = loaded.predict_table(cohort.table.image)
-    assert ((table.predicted == "1") == audit.mitigation.remedy.y_pred).mean() > 0.95
+    assert ((table.predicted == "1") == audit.mitigation.remedy.predictions.y_pred).mean() > 0.95
     assert (table.predicted == "1").equals(table.p_1 >= loaded.operating_point.threshold)
     assert abs(table.p_1.mean() - ours.label.mean()) < 0.1 > abs(audit.predictions.p_1.mean() - ours.label.mean())
     assert_one_answer(ms.evaluate_classifier(loaded, cohort), loaded)

@@ -100,8 +100,10 @@ def training_call(call: Call | None, depth: str) -> Call | None:
 @in_templates
 def audit_command(call: Call | None, attribute: str) -> Command | None:
     """How that reader audits the model."""
-    if call is None or call.in_python:
-        return call and Call("ms.audit_model", {"attribute": attribute}, ["model", "cohort"]).command()
+    if call is None:
+        return None
+    if call.in_python:
+        return Call("ms.audit_model", {"attribute": attribute}, ["model", "cohort"]).command()
     saved = Path(call.options["out_dir"], "model").as_posix()
     return call.switched("short_sweep", backbone=None, image_size=None, checkpoint=saved, attribute=attribute).command()
 
