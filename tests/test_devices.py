@@ -127,7 +127,7 @@ def test_an_audit_saves_the_remedy_that_it_measured(apple, tmp_path, options):
     audit = ms.audit_cohort(apple, **SMALL, **options, cross_fit=False)
     assert audit.provenance["device"].startswith("mps")
     audit.mitigation.model.save(tmp_path / "model")
-    model, remedy = ms.load_model(tmp_path / "model"), audit.mitigation.remedy
+    model, remedy = ms.load_model(tmp_path / "model"), audit.mitigation.remedy.predictions
     y_proba = model.predict(apple.table.image[:24].tolist(), calibrated=False)["1"].to_numpy()
     np.testing.assert_allclose(y_proba, 1 / (1 + np.exp(remedy.threshold - remedy.scores[:24])), atol=0.02)
     tuned = model.network.backbone.network.layer3[0].conv1.weight.cpu()
