@@ -26,12 +26,12 @@ from ..core.errors import InputError, format_list, normalise_name, validate_choi
 from ..core.files import digest
 from ..core.options import LabelReading, with_options
 from ..core.settings import pick_device
-from ..data.cohort import Cohort
+from ..data.cohort import Cohort, resolve_names
 from ..data.extra_tables import array_cohort, as_features, as_scores, get_name, match_classes, named_columns
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from ..data.tables import same_index
 from ..data.values import is_missing, parse_numbers
-from ..metrics.subgroups import make_fairness_options, resolve_names
+from ..metrics.subgroups import make_fairness_options
 from ..models.adapters import STEPS, ModelAdapter, Preparation, Reading, settle_on_noise
 from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
