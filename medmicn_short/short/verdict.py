@@ -68,7 +68,7 @@ def _obstacles(measures: Measures) -> dict[str, str]:
     test, kept, reasons = measures.targets.part("test"), measures.models[measures.models.kept], {}
     if few := too_few_patients(test):
         reasons["patients"] = few
-    if not np.mean(measures.baseline_auc > 0.5) > 1 - ALPHA:
+    if not np.mean(measures.baseline_auc.round(6) > 0.5) > 1 - ALPHA:  # rounding errors are no skill
         reasons["chance"] = "the baseline model is no better than chance"
     if len(kept) < MIN_MODELS or kept.scale.nunique() < 3:
         some, needed = counted(len(kept), "model[s] [reaches|reach]"), f"{MIN_MODELS} models at 3 scales are needed"
