@@ -16,7 +16,6 @@ import medmicn_short as ms
 from medmicn_short.api import classifier as evaluation
 from medmicn_short.data.extra_tables import with_only_concepts
 from medmicn_short.metrics.fairness import adjust_verdicts
-from medmicn_short.report import audit as outline
 from medmicn_short.report.runs import Index
 from medmicn_short.short import carriers as attribution
 
@@ -106,7 +105,7 @@ def test_labelling_from_examples_cites_no_prompting(cohort):
 )
 def test_an_audits_model_has_a_card_with_its_own_figures(cohort, tmp_path, monkeypatch, options, said, cites):
     monkeypatch.setattr(attribution, "_AVERAGED", 2)
-    monkeypatch.setattr(outline, "_CARDS", 0)
+    monkeypatch.setattr("medmicn_short.api.audit._CARDS", 0)
     monkeypatch.setattr("torch.cpu._is_avx512_bf16_supported", lambda: False)  # rounding would reorder close scores
     audit = ms.audit_cohort(cohort, image_size=32, **SMALL, **options)
     paragraph, cited = methods(audit)
