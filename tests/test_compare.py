@@ -22,7 +22,7 @@ STORED = Path(__file__).parent / "stored"
 def audit(folder, cohort, shareable=False, **options):
     """Save what a comparison reads of an audit, without the cost of its figures."""
     report = ms.audit_cohort(cohort, image_size=32, n_scales=3, n_seeds=1, **options)
-    vars(report)["sections"] = [report.methods]
+    vars(report)["sections"] = report.sections[-1:]
     report.save(folder, shareable)
     return report
 

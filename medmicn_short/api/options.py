@@ -38,7 +38,12 @@ class ClassifierConfig(BackboneConfig):
         "Whether the model pools its evidence from maps, which masks teach. The default is yes if a real training "
         "image has a mask.",
     )
-    head_epochs: int = option(0, "training", "How many of the first epochs train the head alone.", ge=0)
+    head_epochs: int = option(
+        0,
+        "training",
+        "How many of the `epochs` train the head alone. With 0, it is fitted first for as long as it needs.",
+        ge=0,
+    )
     select_by: str = option(
         "loss", "training", "Which validation measure chooses the epoch: `loss` or `auc`.", ["loss", "auc"]
     )
@@ -72,9 +77,15 @@ class ClassifierConfig(BackboneConfig):
         ["head", "stage", "full"],
     )
     epochs: int | None = option(
-        None, "training", "Passes over the training images. The default is 6 to 60, with more for a small cohort.", ge=1
+        None,
+        "training",
+        "Passes over the training images. The default is 6 to 60 at depth `head`, or else 6 to 10, with more for a "
+        "small cohort.",
+        ge=1,
     )
-    learning_rate: float | None = option(None, "training", "The backbone's learning rate. The default is 0.0001.")
+    learning_rate: float | None = option(
+        None, "training", "The backbone's learning rate. The default is 0.0005, or 0.0001 without batch normalisation."
+    )
     augment: str | None = option(
         None,
         "training",

@@ -257,9 +257,9 @@ def saved_findings(scan_dir: str | Path, names: Sequence[str]) -> list[str]:
 FIRST_FLAGGED = 10
 
 
-def _flagged(scan_dir: str | Path) -> list[str]:
+def _flagged(scan_dir: str | Path, taken: Sequence[str] = ()) -> list[str]:
     findings = read_cells(Path(scan_dir) / "findings.csv", ["name", "flagged"])
-    return findings.name[findings.flagged == "True"].tolist()[:FIRST_FLAGGED]
+    return findings.name[(findings.flagged == "True") & ~findings.name.isin(taken)].tolist()[:FIRST_FLAGGED]
 
 # %% ../../nbs/data/extra_tables.ipynb #42cc8e73
 def with_findings(cohort: Cohort, scan_dir: str | Path, names: str | Sequence[str] | None = None) -> Cohort:
@@ -272,10 +272,10 @@ def with_findings(cohort: Cohort, scan_dir: str | Path, names: str | Sequence[st
     scan_dir : str or Path
         The folder that the scan wrote.
     names : str or list of str, optional
-        Which findings. By default, the first ten that the scan flagged.
+        Which findings. By default, the first ten that the scan flagged, but for the cohort's concepts.
     """
     cells = read_table(path := _values_file(scan_dir), ["image"])
-    asked = _flagged(scan_dir) if names is None else [names] if isinstance(names, str) else names
+    asked = _flagged(scan_dir, cohort.concepts) if names is None else [names] if isinstance(names, str) else names
     chosen = dict.fromkeys(validate_choice("finding", name, cells.columns.drop("image")) for name in asked)
     with naming_errors(path):
         paths = match_images(cells.image, cohort)

@@ -76,7 +76,7 @@ class _Search:
         shorter = [[kept for kept in rule if kept != dropped] for dropped in rule]
         changed = [self.narrowed(start, others) for start in [*shorter, rule] if start]
         options = [[*others, new] for new in [rule, *shorter, *grown, *changed] if new and new not in others]
-        return min([others] * bool(others) + options, key=lambda rules: float(self.cost(rules)))
+        return min([others, *options] if others else options, key=lambda rules: float(self.cost(rules)))
 
     def improved(self, rules: list[Rule]) -> list[Rule]:
         """`rules` after one pass."""
