@@ -13,7 +13,6 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import medmicn_short as ms
-from medmicn_short.api import classifier as evaluation
 from medmicn_short.data.extra_tables import with_only_concepts
 from medmicn_short.metrics.fairness import adjust_verdicts
 from medmicn_short.report.runs import Index
@@ -123,8 +122,7 @@ def test_an_audits_model_has_a_card_with_its_own_figures(cohort, tmp_path, monke
         assert "nothing was done to stop it" in card_text(tmp_path / "baseline_model")
 
 
-def test_a_classifiers_paragraph_and_card_follow_it_to_another_cohort(cohort, tmp_path, monkeypatch):
-    monkeypatch.setattr(evaluation, "example_cards", lambda *_: [])
+def test_a_classifiers_paragraph_and_card_follow_it_to_another_cohort(cohort, tmp_path):
     names = cohort.table.assign(
         patient="MRN-" + cohort.table.patient, site=np.where(cohort.table.sex == "F", "<b>", "x")
     )

@@ -32,7 +32,7 @@ class Targets:
     fold: np.ndarray | None = None  # if cross-fitted, the fold that tests each image; −1 for validation
 
     def __getitem__(self, rows: np.ndarray) -> "Targets":
-        names = ["label", "attribute", "patient", "split"] + ["fold"] * (self.fold is not None)
+        names = [name for name in ("label", "attribute", "patient", "split", "fold") if getattr(self, name) is not None]
         return replace(self, **{name: getattr(self, name)[rows] for name in names})
 
     @property

@@ -127,6 +127,10 @@ def judge_remedy(harm: Harm, remedy: MitigatedModel, table: pd.DataFrame) -> dic
     sides = [harm.sides(one, after.wrong) for one in [*harm.shown, *after.shown]]
     left = max((abs(worse.rate.value - better.rate.value) for worse, better in sides), default=0.0)
     tests = {"gap": left > MARGIN, "limit": remedy.meets_limit is False, "cost": balanced.change < -MOST_COST}
+    moves = [(harm.sides(one), harm.sides(one, after.wrong)) for one in harm.shown]
+    tests["levelled"] = any(
+        now[0].rate.value >= was[0].rate.value and now[1].rate.value > was[1].rate.high for was, now in moves
+    )
     faults = [fault for fault, holds in tests.items() if holds]
     found = {"worked": gap.high < 0 and not faults, "faults": faults, "left": left, "wrong": after.wrong}
     return found | {"gap": gap, "auc": auc, "balanced": balanced}
