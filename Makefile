@@ -18,8 +18,9 @@ report: $(READY)
 test: $(READY)
 	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(MAKE) -j2 pytest lint notebooks
 
+# What the examples display goes nowhere. Failures are written to standard error.
 notebooks: $(READY)
-	$(BIN)/nbdev_test
+	$(BIN)/nbdev_test >/dev/null && echo "Every notebook passes."
 
 pytest: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
