@@ -23,7 +23,7 @@ def brief_audits(brief_sweeps, monkeypatch):
 
 def audits(options, fold=None):
     """An audit, another with the labels of its test patients (or of one fold's) shuffled, and their rows."""
-    cohort = replace(ms.load_cohort("phantom", patients=200, association=2), masks=None)
+    cohort = replace(ms.load_cohort("phantom", patients=300, association=4), masks=None)
     cohort = with_only_concepts(cohort, ["blunted costophrenic angle", "basal haze", "aortic calcification"])
     options = options | {"image_size": 32, "n_scales": 3, "n_seeds": 1, "cross_fit": fold is not None}
     before = ms.audit_cohort(cohort, **options)

@@ -41,7 +41,8 @@ def parameters_cell(job: type[Job]) -> str:
         comment = re.split(r"(?<=\.) ", str(fields[name].description))[0].replace("`", "")
         return f"{name} = {literal(fields[name].default)}  # {comment}"
 
-    opening = f"from medmicn_short.api.jobs import {job.__name__}\n\n_cell = {job.__name__}.open_cell(globals())  # Keep this line."
+    opening = f"from medmicn_short.api.jobs import {job.__name__}\n\n"
+    opening += f"_cell = {job.__name__}.open_cell(globals())  # Keep this line."
     blocks = ["\n".join([f"# {title}", *map(line, names)]) for title, names in groups.items()]
     return "\n\n".join([opening, *blocks, "_cell = _cell.close()  # Keep this line last."])
 
