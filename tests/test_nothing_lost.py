@@ -66,18 +66,13 @@ def test_an_earlier_run_is_set_aside_whole_and_still_opens(tmp_path, clinic, sha
 
 
 def test_an_earlier_batch_is_set_aside_with_its_audits(tmp_path, monkeypatch):
-    def fail(_, notebook, parameters):
-        notebook.parent.mkdir()
-        notebook.write_text(parameters["attribute"])
-        raise ms.InputError("It failed.")
-
-    monkeypatch.setattr("medmicn_short.api.compare.run_report", fail)
+    monkeypatch.setattr("medmicn_short.api.jobs.ShortSweep.load", lambda job: 1 / 0)
     command = ["audit", "phantom", "--attribute", "age", "sex", "--out-dir", str(tmp_path)]
     main(command)
     before = files_in(tmp_path)
     main(command)
     (aside,) = tmp_path.glob("set_aside/*")
-    assert files_in(aside) == before and len(list(aside.glob("*/out.ipynb"))) == 2
+    assert files_in(aside) == before and len(list(aside.glob("*/error.txt"))) == 2
 
 
 def test_a_small_group_is_not_named_and_the_others_are(tmp_path, clinic):

@@ -98,7 +98,7 @@ def _audit(given: argparse.Namespace) -> int:
 
     from medmicn_short.api.compare import audit_many
 
-    index = audit_many(datasets, given.task, given.attribute, given.out_dir, **shared)
+    index = audit_many(datasets, given.task, given.attribute, given.out_dir, given.notebooks, **shared)
     print(f"\n{index}\nThe page is {Path(given.out_dir, 'report.html')}")
     return int((index.audits.verdict == "failed").any())
 
@@ -233,6 +233,7 @@ def _parser(job: "type[Job] | None" = None) -> argparse.ArgumentParser:
     audit.add_argument("--task", nargs="+", default=[None], help="findings, or label columns")
     audit.add_argument("--attribute", nargs="+", default=["age"], help="columns, or all; default: age")
     audit.add_argument("--out-dir", default="results/audits", help="default: results/audits")
+    audit.add_argument("--notebooks", action="store_true", help="run each in a kernel of its own, and keep out.ipynb")
     for name, command in {"scan": scan, "run": run, "audit": audit}.items():
         command.usage = f"%(prog)s {_USAGE[name]} [--NAME VALUE ...]"
         command.add_argument(

@@ -7,11 +7,13 @@ __all__ = ['VERDICTS', 'differing_settings', 'settings_table', 'run_verdicts', '
            'differences_table', 'differences_plot', 'saw_its_test_patients', 'Comparison', 'compare_runs', 'audit_many']
 
 # %% ../../nbs/api/compare.ipynb #d7e6211a
+import gc
 import itertools
 import json
 import re
 import sys
 import time
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,15 +22,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import papermill
 import torch
 from matplotlib.figure import Figure
 from pydantic import TypeAdapter
 
 from .audit import audit_each
+from .jobs import ShortSweep
 from .notebooks import run_report
 from ..core.errors import InputError, Private, format_list
-from ..core.files import Run, digest, new_run_name, read_run, to_jsonable
+from ..core.files import Run, digest, new_run_name, private_folder, read_run, to_jsonable, write_text
 from ..core.progress import progress_is_off
 from ..data.datasets import DATA_SETS
 from ..explain.evaluation import SEEN
@@ -286,15 +288,39 @@ def compare_runs(a: str | Path, b: str | Path, *, same_images: bool = False) -> 
 def _folder_name(number: int, title: str, task: str | None, attribute: str) -> str:
     return re.sub(r"[^\w-]+", "_", f"{number:02}-{Path(title).stem}-{task or 'default'}-{attribute}")[:100]
 
+# %% ../../nbs/api/compare.ipynb #29ed40b0
+def _audit_into(folder: Path, parameters: Mapping[str, Any], notebook: bool, shareable: bool) -> Any:
+    """Run one audit, and give its summary. Any failure becomes an `InputError` that the index can show."""
+    given = {**parameters, "out_dir": str(folder)}
+    try:
+        if notebook:
+            run_report("short_sweep", folder / "out.ipynb", given)
+        else:
+            ShortSweep.from_notebook(given).run()
+    except Exception as error:
+        write_text((private_folder(folder) if shareable else folder) / "error.txt", traceback.format_exc())
+        if shareable:
+            raise InputError("See its error.txt in the private folder.") from error
+        if isinstance(error, InputError):
+            raise InputError(str(error)) from error
+        raise InputError(
+            f"It stopped with {getattr(error, 'ename', type(error).__name__)}. See its error.txt."
+        ) from error
+    return json.loads((folder / "summary.json").read_bytes())
+
 # %% ../../nbs/api/compare.ipynb #7827790e
 def audit_many(
     datasets: Mapping[str, Mapping[str, Any]],
     tasks: Sequence[str | None],
     attributes: Sequence[str],
     out_dir: str | Path,
+    notebooks: bool = False,
     **parameters: Any,
 ) -> Index:
-    """Run `short_sweep` for each combination. `datasets` maps a title to the parameters that name its data."""
+    """Run `short_sweep` for each combination. `datasets` maps a title to the parameters that name its data.
+
+    With `notebooks`, each runs in a kernel of its own, and leaves an executed `out.ipynb`.
+    """
     root, batch, index = Path(out_dir).expanduser(), new_run_name(), Index(adjust_verdicts([]))
     shareable = TypeAdapter(bool).validate_python(parameters.get("shareable", False))
     jobs: list[dict[str, Any]] = []
@@ -306,15 +332,10 @@ def audit_many(
         )
 
     def audit(job: Mapping[str, Any]) -> Any:
-        folder = root / job["folder"]
         if not progress_is_off():
-            print(f"Audit {jobs.index(dict(job)) + 1} of {len(jobs)}: {folder.name}", file=sys.stderr)
-        try:
-            run_report("short_sweep", folder / "out.ipynb", {**parameters, **job["given"], "out_dir": str(folder)})
-        except (InputError, papermill.PapermillExecutionError, RuntimeError) as error:  # the last: its kernel died
-            told = "See its out.ipynb in the private folder." if shareable else str(getattr(error, "evalue", error))
-            raise InputError(told) from error
-        return json.loads((folder / "summary.json").read_text(encoding="utf-8"))
+            print(f"Audit {jobs.index(dict(job)) + 1} of {len(jobs)}: {job['folder']}", file=sys.stderr)
+        gc.collect()  # the last audit's result refers to itself, and may hold a GPU's memory
+        return _audit_into(root / job["folder"], parameters | job["given"], notebooks, shareable)
 
     save_report(index, root, shareable, batch)  # this sets an earlier batch aside, whole
     for audits in audit_each(jobs, audit):
