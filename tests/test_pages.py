@@ -27,6 +27,7 @@ NAMES = r"medmicn_short|test_resnet|results_1_audit|/[\w/-]+"  # the package, an
 
 # What lies outside the window, and figures that are broken, cut, or too small to read.
 OUTSIDE = """() => [...document.querySelectorAll('html, table, img, pre, p, li, h1, h2')]
+  .filter(e => getComputedStyle(e.parentElement ?? e).overflowX != 'auto')  // its frame scrolls
   .filter(e => Math.max(e.scrollWidth, e.getBoundingClientRect().right) > document.documentElement.clientWidth + 1)
   .map(e => `too wide: ${e.tagName} ${e.innerText.slice(0, 60)}`)"""
 FIGURES = """async () => {
