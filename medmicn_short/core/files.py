@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['MANIFEST', 'MANIFEST_FORMAT', 'RESULTS_FORMAT', 'WriteError', 'atomic_write', 'write_text', 'to_jsonable',
-           'write_json', 'unquote', 'write_csv', 'file_digest', 'digest', 'cached_json', 'run_shard', 'Manifest',
-           'checksum', 'read_manifest', 'private_folder', 'new_run_name', 'set_aside', 'staged_results',
-           'check_writable', 'named_copy', 'safekeeping', 'read_summary', 'Run', 'read_run']
+           'write_json', 'unquote', 'write_csv', 'file_digest', 'digest', 'Manifest', 'checksum', 'read_manifest',
+           'private_folder', 'new_run_name', 'set_aside', 'staged_results', 'check_writable', 'named_copy',
+           'safekeeping', 'read_summary', 'Run', 'read_run']
 
 # %% ../../nbs/core/files.ipynb #7472c213
 import hashlib
@@ -19,10 +19,10 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
@@ -123,23 +123,6 @@ def digest(*parts: object) -> str:
         else:
             sha.update(json.dumps(to_jsonable(part), sort_keys=True).encode() + b"\0")
     return sha.hexdigest()[:24]
-
-# %% ../../nbs/core/files.ipynb #a5a6fefd
-def cached_json(path: Path, compute: Callable[[], Any]) -> Any:
-    """The JSON in `path`, which `compute` supplies if it is not there yet."""
-    if not path.exists():
-        write_json(path, compute())
-    return json.loads(path.read_text(encoding="utf-8"))
-
-# %% ../../nbs/core/files.ipynb #d7616e60
-def run_shard(
-    compute: Callable[..., Any], runs: Mapping[str, Sequence[Any]], folder: str | Path, shard: int = 0, shards: int = 1
-) -> list[Any]:
-    """The results of this shard's runs. `runs` gives each run's name and its arguments for `compute`."""
-    if not 0 <= shard < shards:
-        raise InputError(f"shard must be at least 0 and less than shards, which is {shards}; not {shard}.")
-    ours = list(runs.items())[shard::shards]
-    return [cached_json(Path(folder, f"{name}.json"), partial(compute, *arguments)) for name, arguments in ours]
 
 # %% ../../nbs/core/files.ipynb #f1a5b5e7
 MANIFEST, MANIFEST_FORMAT = ".medmicn/files.json", 1
