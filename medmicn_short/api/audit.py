@@ -39,11 +39,10 @@ from ..metrics.comparison import compare
 from ..metrics.fairness import adjust_verdicts, judge_errors
 from ..metrics.predictions import Predictions, Targets, split_folds
 from ..metrics.risks import fit_calibration
-from ..metrics.subgroups import FairnessOptions, make_fairness_options
+from ..metrics.subgroups import Subgroups, analyse_subgroups
 from ..models.adapters import ModelAdapter
 from ..models.backbones import Backbone, BackboneSpec, describe_backbone
 from ..report.classifier import readable_rules
-from ..report.groups import Subgroups, analyse_subgroups
 from ..report.model import ScoreAudit, check_model, check_scores
 from ..report.page import Plot, Section
 from ..report.remedies import carriers_summary, mitigation_summary
@@ -208,10 +207,6 @@ class Audit(Result):
             self.check.save_extras(folder)
 
 # %% ../../nbs/api/audit.ipynb #4188db75
-def _questions(cohort: Cohort, config: AuditConfig) -> FairnessOptions:
-    return make_fairness_options(cohort.attributes, config.adjust_for, config.stratify_by, config.margin)
-
-
 def _device(config: AuditConfig) -> torch.device:
     return pick_device("cpu" if config.scheduler else config.device)
 
@@ -391,10 +386,10 @@ def _gather(
             found["own_mark"] = check.measures | {"encoding_error": probe_error(features, measures.targets)}
     else:
         assert measures
-        y_proba, y_pred, targets = _calibrated(measures.baseline), 1 * measures.baseline.y_pred, measures.targets
-        outputs = targets.split == "test", y_proba.T, y_pred, "The baseline on the test patients"
-        predictions, kinds = prediction_table(cohort, y_proba, y_pred), {targets.attribute.name: targets.attribute.kind}
-        subgroups = analyse_subgroups(cohort, *outputs, _questions(cohort, config), kinds)
+        baseline, questions = measures.baseline, config.questions(cohort.attributes)
+        y_proba, tested = _calibrated(baseline), measures.targets.split == "test"
+        predictions = prediction_table(cohort, y_proba, 1 * baseline.y_pred)
+        subgroups = analyse_subgroups(cohort, baseline, tested, "The baseline on the test patients", questions, y_proba)
     return Audit(cohort, config, predictions, subgroups, record_images(cohort), check=check, **found)
 
 # %% ../../nbs/api/audit.ipynb #1eff370e
@@ -422,7 +417,7 @@ def audit_cohort(
     started, config = time.perf_counter(), AuditConfig.from_keywords(options, attribute=attribute)
     if means_all(attribute) and attribute not in cohort.attributes:
         return audit_every_column(cohort, config, partial(audit_cohort, own=own, **options))
-    device, questions, check, features = _device(config), _questions(cohort, config), None, None
+    device, questions, check, features = _device(config), config.questions(cohort.attributes), None, None
     settings = {"dataset": cohort.name, "task": cohort.task, **vars(config)}
     settings |= {"own": own.title, "backbone": None} if own else {"own": None}
     cohort, targets, cautions = prepare_audit(cohort, config, own)
@@ -497,7 +492,7 @@ def shortcut_test(
     if config.threshold is not None and scores is None:
         raise InputError("`threshold` is for your model's `scores`. Give them too, or leave it out.")
     given = None if scores is None else as_scores(scores, cohort.classes, len(x), task=cohort.task)
-    device, questions, check = _device(config), _questions(cohort, config), None
+    device, questions, check = _device(config), config.questions(cohort.attributes), None
     cohort, targets, cautions = prepare_audit(cohort, config, scored=given is not None)
     folds, n_splits, notes = _deal(cohort, targets, config, given is not None)
     rows = slice(None) if len(x) == len(cohort) else cohort.table.image.to_numpy(int)  # a slice copies nothing
@@ -607,7 +602,7 @@ def audit_every_column(cohort: Cohort, config: AuditConfig, audit: Callable[[Coh
     if config.mitigate or config.resample != "none" or config.attribute_kind:
         raise InputError("`mitigate`, `resample` and `attribute_kind` are for one attribute. Name it, and not `all`.")
     started, (cohort, set_aside) = time.perf_counter(), with_every_column(cohort)
-    confounders, audits = _questions(cohort, config).confounders, dict[str, Audit]()
+    confounders, audits = config.questions(cohort.attributes).confounders, dict[str, Audit]()
 
     def audit_column(job: Mapping[str, Any]) -> dict[str, Any]:
         name = job["attribute"]

@@ -67,13 +67,13 @@ from ..metrics.comparison import tabulate_models
 from ..metrics.intervals import performance
 from ..metrics.predictions import Predictions
 from ..metrics.risks import Calibration, OperatingPoint, calibration_error, check_target
+from ..metrics.subgroups import Subgroups, analyse_subgroups
 from ..models.backbones import Backbone, describe_backbone
 from ..models.micn import Output
 from ..models.network import ModelConfig, Network
 from ..models.rulebook import Rulebook
 from ..report.cards import Explanation, explain_image, titles_by_class
 from ..report.classifier import ModelCard, readable_rules
-from ..report.groups import Subgroups, analyse_subgroups
 from ..report.page import FORMAT_VERSION, Plot, page_html
 from ..report.result import Result, provenance
 from ..report.words import record_call, render, say
@@ -530,7 +530,7 @@ def _evaluate(
     if "unfamiliar" in scores:
         predictions["unfamiliar"] = scores["unfamiliar"]
     whose = "The out-of-fold predictions" if folds else "The model on the test patients"
-    groups = analyse_subgroups(cohort, test, answers.y_proba.T, answers.y_pred, whose)
+    groups = analyse_subgroups(cohort, answers, test, whose)
     concepts, alignment = measure_concepts(held_scores["concepts"], table[test], list(model.concepts))
     about = {"overlap_checked": bool(origin.patients and origin.patients.checkable), "folds": folds}
     new = record_results(cohort, answers, seen, groups.table).model_copy(update=about)

@@ -20,20 +20,18 @@ from ..audit.model_check import judge_held_out
 from ..audit.model_test import ModelTest
 from ..core.errors import InputError, format_list
 from ..core.files import digest, to_jsonable
-from ..core.options import LabelReading, with_options
+from ..core.options import ConfounderConfig, LabelReading, with_options
 from ..core.progress import begin, plan, track
 from ..data.cohort import Cohort, Roles
 from ..data.extra_tables import scored_cohort
 from ..data.tables import array_cells, same_index
 from ..data.values import make_attribute
 from ..metrics.predictions import Predictions
-from ..metrics.subgroups import FairnessOptions, Harm, find_harm, make_fairness_options
-from ..report.groups import Subgroups, analyse_subgroups
+from ..metrics.subgroups import Harm, Subgroups, analyse_subgroups, find_harm
 from ..report.model import lean_summary
 from ..report.page import FORMAT_VERSION
 from ..report.result import Result, provenance
 from ..report.words import name_objects, record_call, render
-from ..short.options import ConfounderConfig
 from ..short.sweep import drop_unknown, make_targets
 
 # %% ../../nbs/api/fairness.ipynb #48a1843c
@@ -46,7 +44,7 @@ class Fairness(Result):
     cohort: Cohort
     answers: Predictions
     subgroups: Subgroups
-    questions: FairnessOptions
+    questions: ConfounderConfig
     checks: dict[str, ModelTest]  # each attribute's test for a lean
     provenance: dict[str, Any]
 
@@ -74,8 +72,8 @@ class Fairness(Result):
 
     def harm(self, attribute: str) -> Harm:
         """Who is worse off, by one attribute."""
-        test = self.checks[attribute]
-        return find_harm(test.tested.outcome, test.tested.targets, test.confounders)
+        tested = self.checks[attribute].tested
+        return find_harm(tested.outcome, tested.targets)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -97,7 +95,7 @@ MAX_ATTRIBUTES = 20
 
 
 @plan(FAIRNESS_STEPS)
-def assess_fairness(cohort: Cohort, scores: np.ndarray, threshold: float, questions: FairnessOptions) -> Fairness:
+def assess_fairness(cohort: Cohort, scores: np.ndarray, threshold: float, questions: ConfounderConfig) -> Fairness:
     """The report for `scores` (n_images,), one for each row of `cohort`."""
     started, answers = time.perf_counter(), Predictions(np.c_[1 - scores, scores], threshold)
     if len(cohort.classes) != 2:
@@ -108,7 +106,7 @@ def assess_fairness(cohort: Cohort, scores: np.ndarray, threshold: float, questi
         raise InputError(f"Give 1 to {MAX_ATTRIBUTES} attributes, and a number as the threshold.")
     begin("Comparing the groups")
     kinds = {name: make_attribute(cohort.table[name].dropna()).kind for name in cohort.attributes}
-    found = analyse_subgroups(cohort, np.ones(len(scores), bool), answers.scores, answers.y_pred, "", questions)
+    found = analyse_subgroups(cohort, answers, np.ones(len(scores), bool), "", questions)
     notes = render("fairness.notes", kinds, scores, found.table.auc_high[0] < 0.5)
     key = digest(scores, cohort.table.to_csv())
     record = provenance({"threshold": threshold, **vars(questions)}, key, torch.device("cpu"), started)
@@ -159,7 +157,7 @@ def fairness_report(
     )
     roles = Roles("the row", "label", None if patient is None else "patient", None, list(table))
     scored = scored_cohort("scores", cells, "the scores", roles, **vars(LabelReading.from_keywords(options)))
-    questions = make_fairness_options(list(table), **vars(ConfounderConfig.from_keywords(options)))
+    questions = ConfounderConfig.from_keywords(options).questions(list(table))
     report = assess_fairness(*scored, threshold, questions)
     objects = ["scores", "label", "attributes", *name_objects(patient=patient)]
     record_call(report.provenance, "ms.fairness_report", {"threshold": threshold, **options}, objects)

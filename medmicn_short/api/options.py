@@ -12,8 +12,7 @@ from typing import Self
 from pydantic import model_validator
 
 from ..core.errors import InputError
-from ..core.options import BackboneConfig, Config, option
-from ..short.options import ConfounderConfig
+from ..core.options import BackboneConfig, Config, ConfounderConfig, option
 
 # %% ../../nbs/api/options.ipynb #432de4d9
 class FoldsConfig(Config):

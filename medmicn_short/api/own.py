@@ -31,7 +31,6 @@ from ..data.extra_tables import array_cohort, as_features, as_scores, get_name, 
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from ..data.tables import same_index
 from ..data.values import is_missing, parse_numbers
-from ..metrics.subgroups import make_fairness_options
 from ..models.adapters import STEPS, ModelAdapter, Preparation, Reading, settle_on_noise
 from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
@@ -353,7 +352,7 @@ def audit_scores(
     if config.threshold is not None and len(cohort.classes) > 2:
         raise InputError("`threshold` needs two classes. Of more, the likeliest is the prediction.")
     cohort, targets, cautions = prepare_audit(cohort, config, scored=True)
-    questions = make_fairness_options(cohort.attributes, config.adjust_for, None, config.margin)
+    questions = config.questions(cohort.attributes)
     rows = cohort.table.image.astype(int) if len(cohort) < count else slice(None)
     kept = given[rows], None if x is None else x[rows]
     check = check_scores(cohort, targets, *kept, questions, threshold=config.threshold, seed=seed, cautions=cautions)

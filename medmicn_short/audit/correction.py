@@ -277,11 +277,10 @@ def fit_correction(test: ModelTest, classes: Sequence[str], seed: int = 0) -> tu
     wanted = set(zip(chosen.contrast, chosen.group.fillna(""), strict=True))
     contrasts = [one for one in make_contrasts(targets.attribute) if (one.kind, one.group or "") in wanted]
     columns = np.column_stack([one.column for one in contrasts])
-    patient = np.unique(targets.patient, return_inverse=True)[1]
     parts, crossed = [], []
     for code in range(len(classes)) if targets.classes else [1]:
-        data = HeldOut(targets.label == code, patient, test.confounders, targets.label if targets.classes else None)
-        probe, removed = Probe(features, columns, data, seed), test.sees and classes[code] not in test.untested
+        probe = Probe(features, columns, HeldOut.of(targets, code), seed)
+        removed = test.sees and classes[code] not in test.untested
         parts.append(fit_class(scores[:, code], probe, range(FOLDS), removed))
         crossed.append(log_odds := np.zeros(len(scores)))
         for index in range(FOLDS):
@@ -338,7 +337,7 @@ def judge_correction(test: ModelTest, after: np.ndarray) -> pd.DataFrame:
     columns = np.column_stack([one.column for one in contrasts])
     tables = {
         code: compare_scores(test.tested.scores[code], after[:, code] if after.ndim > 1 else after, columns, data)
-        for code, data in one_against_rest(test.tested.targets, test.confounders).items()
+        for code, data in one_against_rest(test.tested.targets).items()
     }
     worst = max(tables.values(), key=correction_cost)
     return tables[test.leaning_class] if correction_cost(worst) <= MOST_COST else worst

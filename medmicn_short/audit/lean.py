@@ -21,6 +21,7 @@ from sklearn.utils.extmath import randomized_svd
 
 from ..data.values import Attribute
 from ..metrics.inference import confounder_columns, logistic_influence
+from ..metrics.predictions import Targets
 from ..short.sweep import patient_weights
 
 # %% ../../nbs/audit/lean.ipynb #0a9ee93a
@@ -87,6 +88,12 @@ class HeldOut:
     confounders: Sequence[Attribute] = ()
     label: np.ndarray | None = None  # (n,) class numbers, where "the rest" is several classes
     held: Sequence[np.ndarray] = ()  # further columns (n,) that every slope holds fixed
+
+    @classmethod
+    def of(cls, targets: Targets, code: int) -> "HeldOut":
+        """For the class `code` of `targets`."""
+        patient = np.unique(targets.patient, return_inverse=True)[1]
+        return cls(targets.label == code, patient, targets.confounders, targets.label if targets.classes else None)
 
     @cached_property
     def weights(self) -> np.ndarray:

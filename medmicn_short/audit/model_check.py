@@ -164,4 +164,5 @@ def judge_held_out(
     notes = [f"{name} does not vary, so it was not adjusted for." for name in known if name not in varying]
     if count := (test & ~rows).sum():
         notes.append(counted(count, "image[s] with an unknown confounder [was|were] left out of the test of the lean."))
-    return judge_model(answers[rows], None if features is None else features[rows], confounders, seed, prepared), notes
+    tested = replace(answers[rows], targets=replace(targets[rows], confounders=confounders))
+    return judge_model(tested, None if features is None else features[rows], seed, prepared), notes

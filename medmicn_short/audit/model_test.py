@@ -31,7 +31,6 @@ from medmicn_short.audit.lean import (
     make_contrasts,
     own_log_odds,
 )
-from ..data.values import Attribute
 from ..metrics.fairness import ALPHA, MIN_PATIENTS, POWER, too_few_patients
 from ..metrics.inference import fit_logistic, logistic_influence
 from ..metrics.intervals import Estimate, auc_interval
@@ -210,7 +209,6 @@ class ModelTest:
     untested: tuple[str, ...]  # groups and classes with too few patients
     tested: Predictions
     tested_features: np.ndarray | None
-    confounders: Sequence[Attribute]
 
     @property
     def leaning(self) -> bool:
@@ -234,44 +232,36 @@ class ModelTest:
         return bool(whole and self.leans.rate_bound.max() < margin)
 
 
-def one_against_rest(targets: Targets, confounders: Sequence[Attribute] = ()) -> dict[int, HeldOut]:
+def one_against_rest(targets: Targets) -> dict[int, HeldOut]:
     """The data for each class that has enough patients, by its number. Of two classes, that is the positive one."""
-    patient = np.unique(targets.patient, return_inverse=True)[1]
     if not targets.classes:
-        return {1: HeldOut(targets.positive, patient, confounders)} if len(set(targets.label)) == 2 else {}
+        return {1: HeldOut.of(targets, 1)} if len(set(targets.label)) == 2 else {}
     codes = [code for code in np.unique(targets.label) if targets[targets.label == code].patients >= MIN_PATIENTS]
-    tasks = {code: HeldOut(targets.label == code, patient, confounders, targets.label) for code in codes}
-    return tasks if len(tasks) > 1 else {}
+    return {code: HeldOut.of(targets, code) for code in codes} if len(codes) > 1 else {}
 
 # %% ../../nbs/audit/model_test.ipynb #9c55d253
 LEAN_COLUMNS = "class contrast group lean low high smallest p_value shift rate_bound among".split()  # noqa: SIM905
 
 
 def judge_model(
-    tested: Predictions,
-    features: np.ndarray | None = None,
-    confounders: Sequence[Attribute] = (),
-    seed: int = 0,
-    prepared: bool = False,
+    tested: Predictions, features: np.ndarray | None = None, seed: int = 0, prepared: bool = False
 ) -> ModelTest:
     """Test whether a trained model leans on the attribute.
 
     Parameters
     ----------
     tested : Predictions
-        The model's score for each class, with the label, attribute and patient of each image. The model was trained
-        on none of them. Of two classes, only the second score is read.
+        The model's score for each class, with the label, attribute, patient and confounders of each image. The
+        model was trained on none of them. Of two classes, only the second score is read.
     features : array of shape (n_images, n_features), optional
         The model's representation.
-    confounders : sequence of Attribute
-        Images are compared only with others that are alike in these.
     seed : int
         Splits the patients into the probe's folds.
     prepared : bool
         Whether we prepared the model's images, and so may have done it wrongly.
     """
     scores, targets = tested.outputs, tested.targets
-    tasks, contrasts = one_against_rest(targets, confounders), make_contrasts(targets.attribute)
+    tasks, contrasts = one_against_rest(targets), make_contrasts(targets.attribute)
     apparent, probe, rows, judged = None, None, [], not too_few_patients(targets, groups=False)
     columns = np.column_stack([one.column for one in contrasts])
     if features is not None and judged:
@@ -294,4 +284,4 @@ def judge_model(
     untested += [name for code, name in enumerate(targets.classes) if code not in tasks]
     verdict = "inconclusive" if reason else "shortcut" if p_value < ALPHA else "no_evidence"
     found = verdict, reason, p_value, leans.reset_index(drop=True), auc, probe, tuple(untested)
-    return ModelTest(*found, tested, features, confounders)
+    return ModelTest(*found, tested, features)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['GROUPS', 'NameList', 'NumberList', 'option', 'Config', 'UnknownKeywordError', 'with_options', 'RunConfig',
-           'BackboneConfig', 'LabelReading']
+           'BackboneConfig', 'LabelReading', 'ConfounderConfig']
 
 # %% ../../nbs/core/options.ipynb #63fcb394
 import inspect
@@ -215,3 +215,30 @@ class LabelReading(Config):
     @classmethod
     def _as_word(cls, value: Any) -> Any:
         return str(value) if isinstance(value, bool) else value  # papermill turns the word True into a boolean
+
+# %% ../../nbs/core/options.ipynb #35edda46
+class ConfounderConfig(Config):
+    """What is asked beyond whether errors differ between groups."""
+
+    adjust_for: NameList = option(
+        None, "confounders", "Attributes to adjust for. Images are compared only with others that are alike in these."
+    )
+    stratify_by: str | None = option(None, "confounders", "An attribute within whose groups each test is repeated.")
+    margin: float | None = option(
+        None,
+        "confounders",
+        "The widest gap in sensitivity or specificity that you would accept, such as 0.05.",
+        gt=0,
+        lt=1,
+    )
+
+    @property
+    def confounders(self) -> list[str]:
+        """All that is adjusted for. Stratifying by an attribute adjusts for it too."""
+        return list(dict.fromkeys([*(self.adjust_for or ()), *filter(None, [self.stratify_by])]))
+
+    def questions(self, attributes: Sequence[str]) -> "ConfounderConfig":
+        """These three options alone, checked against the `attributes` at hand and spelt as they are."""
+        adjusted = [validate_choice("attribute to adjust for", name, attributes) for name in self.adjust_for or ()]
+        stratum = self.stratify_by and validate_choice("attribute to stratify by", self.stratify_by, attributes)
+        return ConfounderConfig(adjust_for=adjusted, stratify_by=stratum, margin=self.margin)

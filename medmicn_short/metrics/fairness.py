@@ -158,14 +158,14 @@ class Unfairness:
         return None if self.reason else self.p_value < ALPHA
 
 
-def judge_predictions(y_pred: np.ndarray, test: Targets, confounders: Sequence[Attribute] = ()) -> Unfairness:
+def judge_predictions(y_pred: np.ndarray, test: Targets) -> Unfairness:
     """Test `y_pred`, one for each of the held-out images in `test`."""
     attribute, sides = test.attribute, class_rows(test.label)
     if sum(len(np.unique(test.patient[rows])) >= MIN_PATIENTS for rows in sides) < 2:
         return Unfairness(reason=f"fewer than two classes have {MIN_PATIENTS} test patients")
     if not test.classes and (y_pred.all() or not y_pred.any()):
         return Unfairness(reason="the model gives every image the same prediction")
-    found = adjusted_test(y_pred, test.label, attribute, confounders, test.patient)
+    found = adjusted_test(y_pred, test.label, attribute, test.confounders, test.patient)
     if not np.ptp(attribute.values) or (np.isnan(found.contrasts).all() and any(y_pred[rows].std() for rows in sides)):
         return Unfairness(reason=f"{attribute.name} does not vary among images that are otherwise alike")
     if attribute.groups and found.p_value >= ALPHA:

@@ -30,10 +30,12 @@ class Targets:
     classes: tuple[str, ...] = ()  # empty where there are two
     top_k: int = 1  # of more classes, an answer is right if the true one is among this many likeliest
     fold: np.ndarray | None = None  # if cross-fitted, the fold that tests each image; −1 for validation
+    confounders: Sequence[Attribute] = ()  # a test compares only images that are alike in these
 
     def __getitem__(self, rows: np.ndarray) -> "Targets":
         names = [name for name in ("label", "attribute", "patient", "split", "fold") if getattr(self, name) is not None]
-        return replace(self, **{name: getattr(self, name)[rows] for name in names})
+        arrays = {name: getattr(self, name)[rows] for name in names}
+        return replace(self, confounders=[one[rows] for one in self.confounders], **arrays)
 
     @property
     def positive(self) -> np.ndarray:

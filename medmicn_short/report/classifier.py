@@ -27,11 +27,11 @@ from ..data.splits import SPLITS
 from ..explain.rules import BYPASSED, STABLE
 from ..metrics.intervals import percent_decimals
 from ..metrics.risks import FALSE_FLAGS, calibration_error
-from ..metrics.subgroups import ErrorCount, Harm, count_errors, find_harm
+from ..metrics.subgroups import ErrorCount, Harm, Subgroups, count_errors, find_harm
 from ..models.backbones import BackboneSpec
 from ..models.network import ModelConfig
 from .cards import share_with_interval, titles_by_class
-from .groups import Subgroups, choose_base, draw_errors, rank_attributes
+from .groups import choose_base, draw_errors, rank_attributes
 from medmicn_short.report.page import (
     BLUE,
     GREY,

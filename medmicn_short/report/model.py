@@ -25,16 +25,16 @@ from ..audit.model_check import judge_held_out, model_threshold, run_model
 from ..audit.model_test import LEAN_COLUMNS, ModelTest
 from ..core.errors import InputError
 from ..core.files import to_jsonable
+from ..core.options import ConfounderConfig
 from ..core.progress import begin
 from ..data.cohort import IMAGE_RECORDS, Cohort, class_titles, record_images
 from ..data.values import Attribute, banded
 from ..metrics.fairness import Unfairness, judge_errors, rate_table, too_few_patients, unfairness
 from ..metrics.intervals import mean_interval
 from ..metrics.predictions import Predictions, Targets
-from ..metrics.subgroups import FairnessOptions, Harm, find_harm
+from ..metrics.subgroups import Harm, Subgroups, analyse_subgroups, find_harm
 from ..models.adapters import ModelAdapter
 from .cards import show_image
-from .groups import Subgroups, analyse_subgroups
 from .page import BLUE, FORMAT_VERSION, ORANGE, Command, Plot, draw_intervals
 from .result import Result
 from .sweep import cases_summary, class_results, on_images
@@ -179,7 +179,7 @@ class ScoreAudit(ModelTest, Result):
 
     cohort: Cohort
     answers: Predictions  # for all of its images
-    questions: FairnessOptions
+    questions: ConfounderConfig
     access: str  # what we had of the model: scores, embeddings or model
     why_threshold: str  # as `model_threshold` says, or stored
     cautions: Sequence[str]  # what was assumed, for the first screen
@@ -254,9 +254,8 @@ class ScoreAudit(ModelTest, Result):
     @cached_property
     def subgroups(self) -> Subgroups:
         """How the model does in each group of test patients."""
-        attribute = self.targets.attribute
-        outputs = self.targets.split == "test", self.scores.T, self.answers.y_pred, "Your model on the test patients"
-        return analyse_subgroups(self.cohort, *outputs, self.questions, {attribute.name: attribute.kind})
+        tested, whose = self.targets.split == "test", "Your model on the test patients"
+        return analyse_subgroups(self.cohort, self.answers, tested, whose, self.questions)
 
     @cached_property
     def summary(self) -> dict[str, Any]:
@@ -265,7 +264,7 @@ class ScoreAudit(ModelTest, Result):
         found = {
             "format_version": FORMAT_VERSION,
             **lean_summary(self, self.questions.margin),
-            "adjusted_for": [one.name for one in self.confounders],
+            "adjusted_for": [one.name for one in self.tested.targets.confounders],
             "unfair": self.errors.unfair,
             "p_unfair": self.errors.p_value,
             "rates": rate_table(self.answers).to_dict("records"),
@@ -296,7 +295,7 @@ def check_scores(
     targets: Targets,
     scores: np.ndarray,
     features: np.ndarray | None,
-    questions: FairnessOptions,
+    questions: ConfounderConfig,
     *,
     threshold: float | None = None,
     seed: int = 0,
@@ -323,7 +322,7 @@ def check_model(
     own: ModelAdapter,
     cohort: Cohort,
     targets: Targets,
-    questions: FairnessOptions,
+    questions: ConfounderConfig,
     device: torch.device,
     threshold: float | None = None,
     **options: Any,

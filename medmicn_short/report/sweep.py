@@ -38,6 +38,7 @@ from medmicn_short.metrics.fairness import (
 from ..metrics.intervals import percent_decimals
 from ..metrics.predictions import Predictions, Targets, auc
 from ..metrics.subgroups import BANDS, Harm, find_harm
+from . import groups  # noqa: F401  (the templates of every audit call its functions)
 from .page import BLUE, FORMAT_VERSION, GREY, ORANGE, RED, Plot, Tone, draw_intervals
 from .words import TEMPLATES, Call, in_templates, p_text, say
 from ..short.sweep import Measures, disease_name, with_folds

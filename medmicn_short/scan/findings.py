@@ -85,11 +85,6 @@ def tested_classes(targets: Targets) -> list[int]:
     return [] if len(enough) < 2 else enough if targets.classes else [1]
 
 
-def _against_rest(targets: Targets, code: int, rows: np.ndarray) -> HeldOut:
-    label, patient = targets.label[rows], np.unique(targets.patient[rows], return_inverse=True)[1]
-    return HeldOut(label == code, patient, (), label if targets.classes else None)
-
-
 def _within_classes(columns: np.ndarray, label: np.ndarray) -> np.ndarray:
     return columns - pd.DataFrame(columns).groupby(label).transform("mean").to_numpy()
 
@@ -136,7 +131,7 @@ def read_contrasts(
     """For each suspect, its contrasts (n, k) as a probe reads them from the `features` of `rows`; 0 elsewhere."""
     columns = np.hstack([one.columns[rows] for one in suspects])
     readings = np.zeros((len(rows), columns.shape[1]), "float32")
-    data = _against_rest(targets, tested_classes(targets)[0], rows)
+    data = HeldOut.of(targets[rows], tested_classes(targets)[0])
     readings[rows] = Probe(features[rows], columns / (columns.std(0) + 1e-9), data, seed).predict()
     return np.split(readings, np.cumsum([len(one.contrasts) for one in suspects])[:-1], 1)
 
@@ -144,7 +139,7 @@ def read_contrasts(
 def measure_visibility(suspect: Suspect, reading: np.ndarray, targets: Targets, rows: np.ndarray) -> Estimate:
     """The best correlation of a contrast with its `reading` (n, k), within classes, and its interval."""
     rows = rows & suspect.known
-    data = _against_rest(targets, tested_classes(targets)[0], rows) if rows.any() else None
+    data = HeldOut.of(targets[rows], tested_classes(targets)[0]) if rows.any() else None
     if data is None or data.y_true.all() or not data.y_true.any():
         return Estimate()
     if _within_classes(suspect.columns[rows], targets.label[rows]).std(0).max() < 1e-3:  # it follows the label exactly
@@ -178,7 +173,7 @@ def use_test(
     within = _within_classes(suspect.columns[rows], targets.label[rows])
     ranked = most_correlated(residuals[rows], within, targets.patient[rows])
     for code, index in [pair] if pair else [(tested[at], index) for at, index in ranked[:5]]:
-        whole, data = suspect.contrasts[index], _against_rest(targets, code, rows)
+        whole, data = suspect.contrasts[index], HeldOut.of(targets[rows], code)
         if not tested_among(contrast := replace(whole, column=whole.column[rows]), data):
             continue
         x, span = within[:, index], 2 if contrast.group else 1

@@ -51,7 +51,7 @@ from medmicn_short.metrics.risks import (
     fit_calibration,
     measure_threshold,
 )
-from ..metrics.subgroups import FairnessOptions, tabulate_subgroups
+from ..metrics.subgroups import analyse_subgroups
 from ..models.backbones import Backbone, BackboneSpec
 from ..models.micn import Head, Output
 from ..models.network import ModelConfig, Network
@@ -105,10 +105,10 @@ def record_results(
     cohort: Cohort, predictions: Predictions, seen_patients: int = 0, groups: pd.DataFrame | None = None
 ) -> ResultRecord:
     """The record of the `predictions` for the cohort's images. `groups` is its subgroup table, if that is at hand."""
-    table, y_proba, y_pred = cohort.table, predictions.y_proba, predictions.y_pred
+    table, y_pred = cohort.table, predictions.y_pred
     test = (table.split == "test").to_numpy()
     if groups is None:
-        groups = tabulate_subgroups(cohort, test, y_proba.T, y_pred, FairnessOptions())[0]
+        groups = analyse_subgroups(cohort, predictions, test).table
     single = groups[groups.attribute.isin(["all", *cohort.attributes])]
     shown = (single.patients >= MIN_PATIENTS) | (single.attribute == "all")
     shown &= ~single.attribute.isin([name for name in cohort.attributes if might_identify(table[name], table.patient)])
