@@ -7,7 +7,8 @@ import pandas as pd
 import pytest
 
 import medmicn_short as ms
-from medmicn_short.api.jobs import LabelConcepts, TrainMicn, cohort_for
+from medmicn_short.api.jobs import LabelConcepts, TrainMicn
+from medmicn_short.api.sources import cohort_for
 from medmicn_short.concepts.phantom_clip import train_phantom_clip
 
 

@@ -28,7 +28,9 @@ def shell(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     ms.load_cohort("phantom", patients=200).table.rename(columns={"label": "my dx"}).to_csv(TABLE, index=False)
     reports = []
-    monkeypatch.setattr(cli, "run_report", lambda name, _, given: reports.append(JOBS[name].from_notebook(given).run()))
+    monkeypatch.setattr(
+        cli, "run_report", lambda name, _, given, __: reports.append(JOBS[name].from_notebook(given).run())
+    )
 
     def run(line):
         program, *arguments = shlex.split(line)

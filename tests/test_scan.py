@@ -117,7 +117,9 @@ def test_a_shareable_scan_holds_no_image_name_or_patient(scanned):
 def test_the_pages_command_audits_the_finding_and_says_who_proposed_it(planted, scanned, monkeypatch, tmp_path):
     (folder, scan), audits = scanned, []
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cli, "run_report", lambda name, _, given: audits.append(JOBS[name].from_notebook(given).run()))
+    monkeypatch.setattr(
+        cli, "run_report", lambda name, _, given, __: audits.append(JOBS[name].from_notebook(given).run())
+    )
     assert (
         cli.main([*shlex.split(next_command(scan))[1:], *shlex.split("-p n_scales 3 -p n_seeds 1 -p cross_fit no")])
         == 0

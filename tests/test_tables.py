@@ -11,7 +11,8 @@ from PIL import Image
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
-from medmicn_short.api.jobs import Job, cohort_for
+from medmicn_short.api.jobs import Job
+from medmicn_short.api.sources import cohort_for
 from medmicn_short.core.errors import Private
 from medmicn_short.data.extra_tables import read_score_table
 from medmicn_short.data.tables import read_table

@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .notebooks import REPORTS, copy_notebooks, run_report
 from ..core.errors import InputError
@@ -34,7 +34,7 @@ def _run(given: argparse.Namespace) -> int:
     (job := JOBS[given.report].from_notebook(dict(given.p))).check_data()
     if notebook:
         print(f"Running {given.report} into {notebook}, in {len(job.steps)} steps.", file=sys.stderr)
-        answer = run_report(given.report, notebook, {"out_dir": job.out_dir} | dict(given.p))
+        answer = run_report(given.report, notebook, dict(given.p) | {"out_dir": job.out_dir}, job.shareable)
     else:
         job.run()
         answer = job.answer
@@ -136,9 +136,7 @@ def _predict(given: argparse.Namespace) -> int:
     return 0
 
 
-def _add_predict(commands: Any) -> None:
-    about = "Score new images with a saved model: an answer, calibrated probabilities, and a flag on strange images."
-    predict = commands.add_parser("predict", help=about, description=about)
+def _add_predict(predict: argparse.ArgumentParser) -> None:
     predict.add_argument("model", metavar="MODEL", help="a saved model's folder, such as results/train_micn/model")
     predict.add_argument("images", metavar="IMAGES", nargs="+", help="image files, folders or tables")
     predict.add_argument("--out", type=Path, default="scores.csv", help="default: scores.csv")
@@ -198,9 +196,7 @@ def _spelt_out(arguments: Sequence[str], job: "type[Job]") -> Iterator[str]:
         yield f"{word}=true" if word in switches and following.lower() not in _TRUTHS else word
 
 # %% ../../nbs/api/cli.ipynb #01f70af4
-def _add_compare(commands: Any) -> None:
-    about = "Set two results folders side by side, with paired intervals where they share patients."
-    compare = commands.add_parser("compare", help=about, description=about)
+def _add_compare(compare: argparse.ArgumentParser) -> None:
     for name in "ab":
         compare.add_argument(name, metavar=name.upper(), help="the out_dir of a run")
     compare.add_argument("--out-dir", default="results/comparison", help="default: results/comparison")
@@ -208,6 +204,18 @@ def _add_compare(commands: Any) -> None:
     compare.add_argument("--shareable", action="store_true", help="leave the names of files and folders out")
 
 # %% ../../nbs/api/cli.ipynb #c6a176e8
+_COMMANDS = {
+    "scan": (_scan, "Start here. Look for shortcuts in a table's columns, its files and its images."),
+    "run": (_run, "Run a report. `run REPORT --help` lists its parameters."),
+    "audit": (_audit, "Run the shortcut report for each data set, task and attribute, and index the verdicts."),
+    "fetch": (_fetch, "Download a public data set."),
+    "notebooks": (_notebooks, "Copy the reports, the tutorial and the chapters into a folder."),
+    "compare": (_compare, "Set two results folders side by side, with paired intervals where they share patients."),
+    "predict": (
+        _predict,
+        "Score new images with a saved model: an answer, calibrated probabilities, and a flag on strange images.",
+    ),
+}
 _USAGE = {"scan": "TABLE", "run": "REPORT [out.ipynb] [--html [PAGE]]", "audit": "DATA [DATA ...]"}
 
 
@@ -215,15 +223,9 @@ def _parser(job: "type[Job] | None" = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
     commands = parser.add_subparsers(required=True, dest="command")
-    scan, run, audit, fetch, notebooks = (
-        commands.add_parser(name, help=about, description=about, allow_abbrev=False)
-        for name, about in {
-            "scan": "Start here. Look for shortcuts in a table's columns, its files and its images.",
-            "run": "Run a report. `run REPORT --help` lists its parameters.",
-            "audit": "Run the shortcut report for each data set, task and attribute, and index the verdicts.",
-            "fetch": "Download a public data set.",
-            "notebooks": "Copy the reports, the tutorial and the chapters into a folder.",
-        }.items()
+    scan, run, audit, fetch, notebooks, compare, predict = (
+        commands.add_parser(name, help=about, description=about, allow_abbrev=name not in _USAGE)
+        for name, (_, about) in _COMMANDS.items()
     )
     run.add_argument("report", choices=REPORTS[:-1])
     run.add_argument("output", type=Path, nargs="?", help="also keep an executed notebook, such as out.ipynb")
@@ -248,8 +250,8 @@ def _parser(job: "type[Job] | None" = None) -> argparse.ArgumentParser:
     fetch.add_argument("--to", metavar="FOLDER", help="default: data/NAME")
     fetch.add_argument("--mirror", metavar="URL", help="a server that has the same files by name")
     notebooks.add_argument("folder")
-    _add_compare(commands)
-    _add_predict(commands)
+    _add_compare(compare)
+    _add_predict(predict)
     return parser
 
 
@@ -269,8 +271,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command."""
     try:
         given = _parse(sys.argv[1:] if arguments is None else arguments)
-        commands = {"scan": _scan, "run": _run, "audit": _audit, "fetch": _fetch, "compare": _compare}
-        return (commands | {"notebooks": _notebooks, "predict": _predict})[given.command](given)
+        return _COMMANDS[given.command][0](given)
     except InputError as error:
         _parser().exit(2, f"medmicn-short: {error}\n")
     except KeyboardInterrupt:

@@ -294,7 +294,7 @@ def _audit_into(folder: Path, parameters: Mapping[str, Any], notebook: bool, sha
     given = {**parameters, "out_dir": str(folder)}
     try:
         if notebook:
-            run_report("short_sweep", folder / "out.ipynb", given)
+            run_report("short_sweep", folder / "out.ipynb", given, shareable)
         else:
             ShortSweep.from_notebook(given).run()
     except Exception as error:

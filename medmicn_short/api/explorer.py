@@ -16,13 +16,13 @@ from pathlib import Path
 import ipywidgets as widgets
 import numpy as np
 import pandas as pd
-from IPython.core.getipython import get_ipython
 from IPython.display import DisplayHandle, display
 from matplotlib.figure import Figure
 from PIL import Image
 
 from .classifier import Classifier, Paths, list_paths, reading_images
 from ..core.errors import InputError, validate_choice
+from ..core.progress import in_live_notebook
 from ..data.cohort import Cohort
 from ..data.images import read_squares
 from ..data.splits import SPLITS
@@ -221,12 +221,6 @@ def _glance(card: Explanation) -> str:
     return markup("explorer.glance", Plot("glance", "", draw, (3.2, 1.75)).png)
 
 # %% ../../nbs/api/explorer.ipynb #b47fc912
-def _someone_is_there() -> bool:
-    """Whether a person at a notebook ran the current cell."""
-    kernel = getattr(get_ipython(), "kernel", None)
-    return bool(kernel and kernel.get_parent().get("content", {}).get("allow_stdin"))
-
-
 class Explorer:
     """Filters, thumbnails and tick boxes around a model. `explore` returns one, and it shows itself.
 
@@ -310,7 +304,7 @@ class Explorer:
         return f"Explorer: {self._bar.words}"
 
     def _ipython_display_(self) -> None:
-        if _someone_is_there():
+        if in_live_notebook():
             display(self.widget._repr_mimebundle_() | {"text/plain": "Run this cell to explore."}, raw=True)
             self._handles.append(display(self._still(spare=True), raw=True, display_id=True))
         else:

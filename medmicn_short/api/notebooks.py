@@ -16,8 +16,6 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import TypeAdapter
-
 import medmicn_short
 from ..core.errors import InputError, format_list
 from ..core.options import Config
@@ -175,13 +173,13 @@ def _shareable_notebook(name: str, executed: Path) -> str:
     return json.dumps(notebook, indent=1, ensure_ascii=False) + "\n"
 
 
-def run_report(name: str, output: str | Path, parameters: Mapping[str, Any]) -> str:
-    """Execute a report into the notebook `output`, and give its answer. An earlier notebook is kept."""
+def run_report(name: str, output: str | Path, parameters: Mapping[str, Any], shareable: bool) -> str:
+    """Execute a report into the notebook `output`, and give its answer. The `parameters` name its `out_dir`."""
     from medmicn_short.core.files import private_folder, set_aside, write_text
 
     set_aside(executed := (output := Path(output)))
-    if shareable := TypeAdapter(bool).validate_python(parameters.get("shareable") or False):
-        set_aside(executed := private_folder(parameters.get("out_dir") or f"results/{name}") / output.name)
+    if shareable:
+        set_aside(executed := private_folder(parameters["out_dir"]) / output.name)
     cells = _execute(name, executed, parameters)["cells"]
     if shareable:
         write_text(output, _shareable_notebook(name, executed))

@@ -38,7 +38,7 @@ from numpy.typing import ArrayLike
 from PIL import Image
 
 from ..core.errors import Private
-from ..core.files import atomic_write, write_csv, write_text
+from ..core.files import RESULTS_FORMAT, atomic_write, write_csv, write_text
 from ..core.progress import track
 from ..data.cohort import LEAST_NAMED
 from .shareable import UNNAMED, Redactor
@@ -349,4 +349,4 @@ def save_page(folder: Path, title: str, sections: Sequence[Section]) -> None:
             write_csv(folder / "tables" / f"{name}_{number}.csv", table)
 
 # %% ../../nbs/report/page.ipynb #5e758d6e
-FORMAT_VERSION = 1
+FORMAT_VERSION = RESULTS_FORMAT
