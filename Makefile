@@ -15,12 +15,20 @@ report: $(READY)
 	@$(BIN)/medmicn-short run short_sweep out.ipynb -p task effusion $(ARGS)
 
 # Checks run side by side, a thread each: more threads than cores slows torch down.
+notebooks pytest lint: export OMP_NUM_THREADS := 1
+notebooks pytest lint: export TQDM_DISABLE := 1
+# Python collects its garbage less often, and glibc keeps a freed tensor's memory for the next one.
+notebooks pytest: export PYTHONPATH := $(CURDIR)/tests/startup$(if $(PYTHONPATH),:$(PYTHONPATH))
+notebooks pytest: export MALLOC_MMAP_THRESHOLD_ := 33554432
+notebooks pytest: export MALLOC_TRIM_THRESHOLD_ := 536870912
+
 test: $(READY)
-	OMP_NUM_THREADS=1 TQDM_DISABLE=1 $(MAKE) -j2 pytest lint notebooks
+	$(MAKE) -j2 pytest lint notebooks
 
 # What the examples display goes nowhere. Failures are written to standard error.
+# The notebooks give way to pytest, so that they use the cores while it waits for a browser, a server or a lock.
 notebooks: $(READY)
-	$(BIN)/nbdev_test >/dev/null && echo "Every notebook passes."
+	nice -n 5 $(BIN)/nbdev_test >/dev/null && echo "Every notebook passes."
 
 pytest: $(READY)
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal

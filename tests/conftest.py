@@ -1,7 +1,8 @@
 """What the tests share: the real data, where it is at hand, ways to run a report, a browser, and servers on 127.0.0.1.
 
 A new kernel or process spends seconds on importing torch. So each report runs once through papermill, and other tests
-run its cells in their own process.
+run its cells in their own process. For the same reason the package is imported inside the fixtures: the process that
+deals the tests out to xdist's workers reads this file too.
 """
 
 import hashlib
@@ -24,13 +25,6 @@ import nbformat
 import papermill
 import pytest
 from playwright.sync_api import expect, sync_playwright
-
-from medmicn_short.core import progress
-from medmicn_short.data.datasets import DOWNLOADS, Remote
-from medmicn_short.report.page import Plot
-from medmicn_short.scan import patterns
-from medmicn_short.short import sweep
-from medmicn_short.training import batched
 
 pytest_plugins = ["runs"]
 ROOT = Path(__file__).resolve().parents[1]
@@ -86,6 +80,9 @@ def run_cells(tmp_path, monkeypatch):
 @pytest.fixture
 def brief_sweeps(monkeypatch):
     """One split, and a few training steps and bootstrap draws, for tests that do not depend on what a sweep learns."""
+    from medmicn_short.short import sweep
+    from medmicn_short.training import batched
+
     monkeypatch.setattr(sweep, "DRAWS", 20)
     monkeypatch.setattr("medmicn_short.api.audit.MOST_SPLITS", 1)
     config = sweep.SweepConfig(steps=15)
@@ -96,12 +93,16 @@ def brief_sweeps(monkeypatch):
 @pytest.fixture
 def few_patterns(monkeypatch):
     """A scan keeps only its most clumped patterns, since each costs a test."""
+    from medmicn_short.scan import patterns
+
     monkeypatch.setattr(patterns, "QUOTAS", dict.fromkeys(patterns.QUOTAS, 3))
 
 
 @pytest.fixture(autouse=True)
 def phone_figures_only_for_a_browser(request, monkeypatch):
     """A page holds each wide figure twice. Only the tests whose page a browser opens need the form for a phone."""
+    from medmicn_short.report.page import Plot
+
     if not any(name == "browser" or name.endswith("_run") for name in request.fixturenames):
         render = Plot.render
         monkeypatch.setattr(Plot, "render", lambda self, kind: b"" if kind == "phone" else render(self, kind))
@@ -110,12 +111,14 @@ def phone_figures_only_for_a_browser(request, monkeypatch):
 @pytest.fixture
 def blank_figures(monkeypatch):
     """Figures are still built, but not turned into PNG and SVG. For tests whose figures another test renders."""
-    monkeypatch.setattr(Plot, "render", lambda plot, kind: plot.figure and b"")
+    monkeypatch.setattr("medmicn_short.report.page.Plot.render", lambda plot, kind: plot.figure and b"")
 
 
 @pytest.fixture
 def honest_steps(monkeypatch):
     """Afterwards, checks that the test's one report took every step that it announced, and filled each bar once."""
+    from medmicn_short.core import progress
+
     done, shares, reach, end_step = [], {}, progress._Step.reach, progress._Run.end_step
 
     def record(step, share):
@@ -149,6 +152,8 @@ def server(tmp_path):
 
 def serve_as(name, files, server, monkeypatch):
     """Make `files` the download of a data set. Those after the first are its parts."""
+    from medmicn_short.data.datasets import DOWNLOADS, Remote
+
     remotes = []
     for part, (file, content) in enumerate(files.items()):
         (server.folder / file).write_bytes(content)

@@ -10,14 +10,11 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import timm
 from filelock import FileLock
 from PIL import Image
-from safetensors.torch import save_file
 from scipy.special import expit
 
 import medmicn_short as ms
-from medmicn_short.api.jobs import ShortSweep
 
 
 def summary_of(folder):
@@ -47,7 +44,7 @@ def tutorial_run(once, run_report):
 
 
 @pytest.fixture
-def fairness_run(once, run_report, tmp_path):
+def fairness_run(once, run_cells, tmp_path):
     """Scores with a U-shaped gap by age, and none by site."""
 
     def make():
@@ -56,7 +53,7 @@ def fairness_run(once, run_report, tmp_path):
         risk = expit(2 * ill + ((age - 50) / 30) ** 2 + rng.normal(size=4000) - 2)
         pd.DataFrame({"Risk": risk, "dx": ill, "Age": age, "site": site}).to_csv(tmp_path / "scores.csv", index=False)
         question = {"score": "risk", "task": "dx", "attributes": "age", "stratify_by": "site", "margin": 0.1}
-        run_report("fairness_report", table="scores.csv", threshold=0.4, **question)
+        run_cells("fairness_report", table="scores.csv", threshold=0.4, **question)
 
     return once(make)
 
@@ -64,6 +61,10 @@ def fairness_run(once, run_report, tmp_path):
 @pytest.fixture
 def checkpoint_run(once, brief_sweeps, request, tmp_path):
     """An audit of the weights in `theirs.safetensors`, of which `before.safetensors` is a copy."""
+    import timm
+    from safetensors.torch import save_file
+
+    from medmicn_short.api.jobs import ShortSweep
 
     def make():
         request.getfixturevalue("honest_steps")

@@ -1,9 +1,8 @@
 """A sweep that tunes the backbone, disturbed in the ways that long jobs are."""
 
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -38,16 +37,25 @@ def units(cache):
 
 @pytest.fixture
 def start():
-    """Start Python processes with as many threads as ours, and kill them afterwards."""
+    """Run code in processes with our settings and threads, and kill them afterwards. They share one import of torch."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["medmicn_short.api.audit", "distributed"])
     with ExitStack() as stack:
 
-        def run(*arguments):
-            environment = os.environ | {"OMP_NUM_THREADS": str(torch.get_num_threads())}
-            process = stack.enter_context(subprocess.Popen([sys.executable, *map(str, arguments)], env=environment))
+        def run(code):
+            setup = f"import os, torch; os.environ.update(ours); torch.set_num_threads({torch.get_num_threads()})"
+            (process := context.Process(target=exec, args=[f"{setup}; {code}", {"ours": dict(os.environ)}])).start()
+            stack.callback(process.join)
             stack.callback(process.kill)
             return process
 
         yield run
+
+
+def dask_command(name, *arguments):
+    """The code that `dask scheduler` or `dask worker` runs, on 127.0.0.1."""
+    words = [*map(str, arguments), "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    return f"from distributed.cli.dask_{name} import main; main({words})"
 
 
 def test_disturbed_sweeps_give_the_same_models(tmp_path, monkeypatch, start):
@@ -55,21 +63,18 @@ def test_disturbed_sweeps_give_the_same_models(tmp_path, monkeypatch, start):
     undisturbed = models_csv()
 
     monkeypatch.setenv("MEDMICN_CACHE", str(cache := tmp_path / "killed"))
-    job = start(
-        "-c", f"import medmicn_short as m; m.audit_cohort(m.load_cohort('phantom', patients={PATIENTS}), **{SWEEP})"
-    )
+    job = start(f"import medmicn_short as m; m.audit_cohort(m.load_cohort('phantom', patients={PATIENTS}), **{SWEEP})")
     wait_for(lambda: len(units(cache)) >= 2)
     job.kill()
-    job.wait()
+    job.join()
     finished = units(cache)
     assert models_csv() == undisturbed
     assert finished < units(cache)
 
     monkeypatch.setenv("MEDMICN_CACHE", str(cache := tmp_path / "cluster"))
-    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    start("-m", "distributed.cli.dask_scheduler", *local, "--port", 0, "--scheduler-file", file := tmp_path / "s.json")
+    start(dask_command("scheduler", "--port", 0, "--scheduler-file", file := tmp_path / "s.json"))
     address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
-    workers = [start("-m", "distributed.cli.dask_worker", address, *local, "--no-nanny", "--nthreads", 1) for _ in "ab"]
+    workers = [start(dask_command("worker", address, "--no-nanny", "--nthreads", 1)) for _ in "ab"]
     with Client(address, set_as_default=False) as watcher, ThreadPoolExecutor() as pool:
         watcher.wait_for_workers(2)
         victim = next(name for name, pid in watcher.run(os.getpid).items() if pid == workers[0].pid)
@@ -144,8 +149,7 @@ def test_a_worker_with_many_threads_takes_one_task_at_a_time(queue):
 
 
 def test_a_sweep_says_that_it_can_resume_when_its_scheduler_dies(start, tmp_path):
-    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0", "--port", 0]
-    scheduler = start("-m", "distributed.cli.dask_scheduler", *local, "--scheduler-file", file := tmp_path / "s.json")
+    scheduler = start(dask_command("scheduler", "--port", 0, "--scheduler-file", file := tmp_path / "s.json"))
     address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
     with dask.config.set({"distributed.comm.timeouts.connect": "2s"}), ThreadPoolExecutor() as pool:
         with Client(address, set_as_default=False) as watcher:
