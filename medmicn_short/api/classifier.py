@@ -541,7 +541,7 @@ def _evaluate(
         "model": model._remembering(results=list(results.values()), pointing=list(maps.values())),
         "cohort": cohort,
         "predictions": predictions,
-        "figures": {"test": performance(answers[test], *held_out), "alignment": alignment},
+        "figures": {"test": performance(answers[test], *held_out), "alignment": alignment, "seen_patients": seen},
         "measured": {"concepts": concepts, "pointing": pointing},
         "subgroups": groups,
         "risks": origin.risks and check_risks(answers[test], held_scores, *held_out),

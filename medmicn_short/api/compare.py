@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['VERDICTS', 'differing_settings', 'settings_table', 'run_verdicts', 'runs_table', 'signed_difference',
-           'differences_table', 'differences_plot', 'saw_its_test_patients', 'Comparison', 'compare_runs', 'audit_many']
+           'differences_table', 'differences_plot', 'Comparison', 'compare_runs', 'audit_many']
 
 # %% ../../nbs/api/compare.ipynb #d7e6211a
 import gc
@@ -33,7 +33,6 @@ from ..core.errors import InputError, Private, format_list
 from ..core.files import Run, digest, new_run_name, private_folder, read_run, to_jsonable, write_text
 from ..core.progress import progress_is_off
 from ..data.datasets import DATA_SETS
-from ..explain.evaluation import SEEN
 from ..metrics.fairness import MIN_PATIENTS, adjust_verdicts
 from ..metrics.intervals import Estimate, auc_interval, rate_interval
 from medmicn_short.metrics.pairing import (
@@ -182,12 +181,6 @@ def differences_plot(differences: pd.DataFrame) -> Plot:
 
 # %% ../../nbs/api/compare.ipynb #4bd72cb1
 TEMPLATES.globals |= {"MIN_PATIENTS": MIN_PATIENTS, "Command": Command, "name_target": name_target}
-
-
-@in_templates
-def saw_its_test_patients(run: Run) -> bool:
-    """A stored run says so only in a note."""
-    return any(note.endswith(SEEN) for note in run.summary["cohort"]["notes"])
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -440,6 +440,9 @@ def _named_folder(folder: Path, summary: dict[str, Any]) -> Path:
     return private if same_data and shared.equals(named) else folder
 
 # %% ../../nbs/core/files.ipynb #34555e6e
+_SEEN_NOTE = "an image or an identifier that the model was trained or validated on, so these figures may flatter it."
+
+
 @dataclass(frozen=True, eq=False)
 class Run:
     """What a results folder holds. A table is None if it is not there."""
@@ -450,6 +453,13 @@ class Run:
     predictions: pd.DataFrame | None
     images: pd.DataFrame | None  # `image_records.csv`, whose rows are those of `predictions`
     groups: pd.DataFrame | None
+
+    @property
+    def saw_test_patients(self) -> bool:
+        """Whether a classifier was tested on patients that it learnt from. Earlier releases said so only in a note."""
+        if "seen_patients" in self.summary:
+            return bool(self.summary["seen_patients"])
+        return any(note.endswith(_SEEN_NOTE) for note in self.summary["cohort"]["notes"])
 
 
 def _check_predictions(table: pd.DataFrame, count: int, path: Path) -> None:
