@@ -17,10 +17,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.audit import audit_cohort as audit_cohort
     from medmicn_short.api.audit import shortcut_test as shortcut_test
     from medmicn_short.api.classifier import Classifier as Classifier
-    from medmicn_short.api.classifier import cross_validate as cross_validate
-    from medmicn_short.api.classifier import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.classifier import load_model as load_model
-    from medmicn_short.api.classifier import train_classifier as train_classifier
     from medmicn_short.api.compare import compare_runs as compare_runs
     from medmicn_short.api.explorer import explore as explore
     from medmicn_short.api.fairness import fairness_report as fairness_report
@@ -29,6 +26,9 @@ if TYPE_CHECKING:
     from medmicn_short.api.own import audit_scores as audit_scores
     from medmicn_short.api.own import predict_corrected as predict_corrected
     from medmicn_short.api.scan import scan_shortcuts as scan_shortcuts
+    from medmicn_short.api.training import cross_validate as cross_validate
+    from medmicn_short.api.training import evaluate_classifier as evaluate_classifier
+    from medmicn_short.api.training import train_classifier as train_classifier
     from medmicn_short.audit.correction import load_correction as load_correction
     from medmicn_short.concepts.labelling import draw_examples as draw_examples
     from medmicn_short.concepts.sets import ConceptSet as ConceptSet
@@ -57,9 +57,9 @@ _HOMES = {
     "explore": "api.explorer",
     "Classifier": "api.classifier",
     "load_model": "api.classifier",
-    "cross_validate": "api.classifier",
-    "train_classifier": "api.classifier",
-    "evaluate_classifier": "api.classifier",
+    "cross_validate": "api.training",
+    "train_classifier": "api.training",
+    "evaluate_classifier": "api.training",
     "label_concepts": "api.labelling",
     "ConceptSet": "concepts.sets",
     "load_concept_set": "concepts.sets",

@@ -514,7 +514,6 @@ def shortcut_test(
 def audit_each(
     jobs: Iterable[Mapping[str, Any]],
     audit: Callable[[Mapping[str, Any]], Mapping[str, Any]],
-    errors: tuple[type[Exception], ...] = (InputError,),
 ) -> Iterator[pd.DataFrame]:
     """The corrected index after each of `jobs`: a dataset, task, attribute and folder, which `audit` summarises."""
     runs: list[dict[str, Any]] = []
@@ -523,7 +522,7 @@ def audit_each(
             summary = audit(job)
         except WriteError:
             raise
-        except errors as error:
+        except InputError as error:
             runs.append({**job, "verdict": "failed", "error": str(error)})
         else:
             found = summary.get("audits", [{**summary, "attribute": job["attribute"]}])  # `all` gives many
