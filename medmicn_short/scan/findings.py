@@ -498,12 +498,10 @@ def find_resemblances(values: pd.DataFrame, label_auc: np.ndarray, cohort: Cohor
     """For each column of `values` (n_images, k), the concept that it `resembles`, if any, and `resembles_auc`."""
     table = cohort.table.reset_index(drop=True).sample(frac=1, random_state=0)[:_MOST_IMAGES]
     found = pd.DataFrame(np.nan, values.columns, list(cohort.concepts))
-    ranks = values.iloc[table.index].set_axis(table.index).rank()
     for name in cohort.concepts if values.shape[1] else ():
         present = table[name].dropna() >= 0.5
         if (sizes := table.patient[present.index].groupby(present).nunique()).size == 2 and sizes.min() >= MIN_PATIENTS:
-            known = ranks if len(present) == len(ranks) else ranks.loc[present.index].rank()
-            aucs = (known[present].mean() - known[~present].mean()) / len(known) + 0.5  # Mann and Whitney's form
+            aucs = auc(values.iloc[present.index].to_numpy().T, present.to_numpy())
             found[name] = np.maximum(aucs, 1 - aucs)
     found = found[found.max(axis=1) >= np.fmax(label_auc, RESEMBLES)]
     names = found.idxmax(axis=1) if len(found) else pd.Series(dtype=object)

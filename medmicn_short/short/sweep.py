@@ -28,13 +28,10 @@ from ..metrics.fairness import unfairness
 from medmicn_short.metrics.predictions import (
     Predictions,
     Targets,
-    class_aucs,
+    bootstrap_auc,
     cross_fitted,
-    mean_auc,
     patient_draws,
-    placements,
     split_folds,
-    weighted_auc,
     weighted_mean,
 )
 from ..models.backbones import Backbone
@@ -57,13 +54,8 @@ def encoding_error(attribute_pred: np.ndarray, attribute: Attribute) -> Callable
     if not attribute.groups:
         misses = abs(attribute_pred[:, 0] - attribute.values)
         return lambda weights: weighted_mean(misses, np.ones(len(attribute.values), bool), weights)
-    members = {group: attribute.values == group for group in np.unique(attribute.values)}
-    ranked = [(placements(attribute_pred[:, group], rows), rows) for group, rows in members.items()]
-
-    def error(weights: np.ndarray) -> np.ndarray:
-        return 1 - mean_auc(np.array([weighted_auc(places, rows, weights) for places, rows in ranked]))
-
-    return error
+    auc = bootstrap_auc(attribute_pred, attribute.values)
+    return lambda weights: 1 - auc(weights)
 
 # %% ../../nbs/short/sweep.ipynb #2202cb6e
 def chance_error(train: Attribute, test: Attribute) -> float:
@@ -269,11 +261,11 @@ def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Me
     tested, val_auc, baseline = sweep.predictions.part("test"), sweep.predictions.part("val").auc, sweep.scale == 0
     floor = float(val_auc[baseline].mean() - AUC_MARGIN) if min_auc is None else min_auc
     test, outcome = tested.targets, tested.outcome
-    auc, error = class_aucs(tested.scores, test), encoding_error(sweep.probes, test.attribute)
+    auc, error = bootstrap_auc(tested.scores, test.label), encoding_error(sweep.probes, test.attribute)
     everyone, draws = np.ones((1, len(test.label))), _test_draws(sweep.targets, rng)
 
     def under(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return mean_auc(auc(weights)), error(weights), unfairness(outcome, test.label, test.attribute, weights)
+        return auc(weights), error(weights), unfairness(outcome, test.label, test.attribute, weights)
 
     rows = [under(everyone), *track(side_by_side(lambda w: under(w.astype(float)), draws), total=len(draws))]
     aucs, errors, gaps = map(np.concatenate, zip(*rows, strict=True))

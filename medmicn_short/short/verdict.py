@@ -4,13 +4,12 @@
 
 # %% auto #0
 __all__ = ['MIN_MODELS', 'MIN_MOVE', 'SURE', 'STABLE', 'REPEAT_SCALES', 'ROUND', 'HOPELESS', 'Verdict', 'decide', 'trend_draws',
-           'Pooled', 'pool_splits', 'sweep_splits', 'settle']
+           'pool_trends', 'pool_splits', 'sweep_splits', 'settle']
 
 # %% ../../nbs/short/verdict.ipynb #1dd953c5
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -155,32 +154,15 @@ def trend_draws(measures: Measures) -> np.ndarray:
 SURE = 0.02
 
 
-class Pooled(NamedTuple):
-    """The mean of ρ over `splits`, and the variances of its two errors."""
-
-    mean: float
-    shared: float
-    own: float
-    splits: int
-
-    @staticmethod
-    def of(rhos: np.ndarray) -> "Pooled":
-        """From draws (splits, draws)."""
-        count, within = len(rhos), rhos.var(1).mean()
-        shared = max(0, (count * rhos.mean(0).var() - within) / (count - 1))
-        return Pooled(rhos.mean(), shared, max(rhos.mean(1).var(ddof=1), within - shared, 1e-6), count)
-
-    def error(self, splits: int) -> float:
-        return (self.shared + self.own / splits) ** 0.5
-
-    def p_value(self) -> float:
-        """For a negative trend, with what the first look spent."""
-        return min(1, SURE + t.cdf(self.mean / self.error(self.splits), self.splits - 1))
-
-    def chance(self, most: int, new: int) -> float:
-        """How likely the trend is to be significant at `most` splits, if `new` of them are still to be dealt."""
-        spread = (self.own * (new / most) ** 2 * (1 / self.splits + 1 / new)) ** 0.5
-        return norm.cdf((-self.mean - t.isf(ALPHA - SURE, most - 1) * self.error(most)) / spread)
+def pool_trends(rhos: np.ndarray, most: int, new: int) -> tuple[float, float]:
+    """From draws (splits, draws): the p-value, and its chance of passing at `most` splits with `new` to come."""
+    splits, mean, within = len(rhos), rhos.mean(), rhos.var(1).mean()
+    shared = max(0, (splits * rhos.mean(0).var() - within) / (splits - 1))
+    own = max(rhos.mean(1).var(ddof=1), within - shared, 1e-6)
+    p_value = min(1, SURE + t.cdf(mean / (shared + own / splits) ** 0.5, splits - 1))
+    needed = -t.isf(ALPHA - SURE, most - 1) * (shared + own / most) ** 0.5
+    spread = (own * (new / most) ** 2 * (1 / splits + 1 / new)) ** 0.5
+    return p_value, norm.cdf((needed - mean) / spread)
 
 # %% ../../nbs/short/verdict.ipynb #b250062f
 STABLE = 0.75
@@ -192,8 +174,8 @@ def _is_close(p_value: float) -> bool:
 
 def pool_splits(verdict: Verdict, rhos: np.ndarray, p_association: float, most: int) -> Verdict:
     """The first split's `verdict`, decided again from the `trend_draws` of up to `most` splits."""
-    pooled = Pooled.of(rhos[:, 1:])
-    p_trend, chance = pooled.p_value(), pooled.chance(most, most) * (p_association < ALPHA)
+    p_trend, chance = pool_trends(rhos[:, 1:], most, most)
+    chance = chance if p_association < ALPHA else 0.0
     p_value = max(p_trend, p_association)
     found, stability = ("shortcut", chance) if p_value < ALPHA else ("no_evidence", 1 - chance)
     close = bool(_is_close(p_value) or stability < STABLE)
@@ -268,7 +250,7 @@ def settle(
         done = sweep_splits(features, splits, int(rng.integers(2**31)), device, concepts)
         rhos += [trend_draws(measure(sweep, min_auc, np.random.default_rng(seed))) for sweep in done]
         left = n_splits - len(rhos)
-        if left and len(rhos) > 1 and Pooled.of(np.array(rhos)[:, 1:]).chance(n_splits, left) < HOPELESS:
+        if left and len(rhos) > 1 and pool_trends(np.array(rhos)[:, 1:], n_splits, left)[1] < HOPELESS:
             break
     if len(rhos) > 1:
         return pool_splits(first, np.array(rhos), linked, n_splits)
