@@ -15,6 +15,7 @@ import sys
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -30,7 +31,16 @@ from .audit import audit_each
 from .jobs import ShortSweep
 from .notebooks import run_report
 from ..core.errors import InputError, Private, format_list
-from ..core.files import Run, digest, new_run_name, private_folder, read_run, to_jsonable, write_text
+from medmicn_short.core.files import (
+    Run,
+    digest,
+    new_run_name,
+    private_folder,
+    read_run,
+    set_aside,
+    to_jsonable,
+    write_text,
+)
 from ..core.progress import progress_is_off
 from ..data.datasets import DATA_SETS
 from ..metrics.fairness import MIN_PATIENTS, adjust_verdicts
@@ -285,13 +295,15 @@ def _folder_name(number: int, title: str, task: str | None, attribute: str) -> s
 def _audit_into(folder: Path, parameters: Mapping[str, Any], notebook: bool, shareable: bool) -> Any:
     """Run one audit, and give its summary. Any failure becomes an `InputError` that the index can show."""
     given = {**parameters, "out_dir": str(folder)}
+    set_aside(told := (private_folder(folder) if shareable else folder) / "error.txt")
     try:
         if notebook:
             run_report("short_sweep", folder / "out.ipynb", given, shareable)
         else:
             ShortSweep.from_notebook(given).run()
     except Exception as error:
-        write_text((private_folder(folder) if shareable else folder) / "error.txt", traceback.format_exc())
+        with suppress(OSError):  # the fault may be that the folder cannot be written
+            write_text(told, traceback.format_exc())
         if shareable:
             raise InputError("See its error.txt in the private folder.") from error
         if isinstance(error, InputError):

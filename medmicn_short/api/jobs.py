@@ -502,13 +502,11 @@ class FairnessReport(FairnessConfig, Job):
 
     def work(self, cohort: Cohort, place: Path) -> "Result":
         from medmicn_short.api.fairness import assess_fairness
-        from medmicn_short.metrics.subgroups import make_fairness_options
 
         scores = self._scores if self.table else None
         if scores is None:
             cohort, scores = _score_by_small_model(self, cohort)
-        questions = make_fairness_options(cohort.attributes, self.adjust_for, self.stratify_by, self.margin)
-        return assess_fairness(cohort, scores, self.threshold, questions)
+        return assess_fairness(cohort, scores, self.threshold, self.questions(cohort.attributes))
 
 # %% ../../nbs/api/jobs.ipynb #3d9daf1f
 JOBS: dict[str, type[Job]] = {

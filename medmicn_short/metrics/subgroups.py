@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['BANDS', 'MEASURES', 'CROSS', 'assign_groups', 'subgroup_table', 'widest_gap', 'judge_attribute', 'Subgroups',
-           'analyse_subgroups', 'ErrorCount', 'count_errors', 'Gap', 'Harm', 'find_harm', 'make_fairness_options']
+           'analyse_subgroups', 'ErrorCount', 'count_errors', 'Gap', 'Harm', 'find_harm']
 
 # %% ../../nbs/metrics/subgroups.ipynb #49456f25
 import itertools
@@ -337,10 +337,3 @@ def find_harm(y_pred: np.ndarray, test: Targets) -> Harm:
     if test.classes:
         gaps.sort(key=lambda gap: (gap.p_value, -wrong[gap.rows].mean()))
     return Harm(test, wrong, found, gaps)
-
-# %% ../../nbs/metrics/subgroups.ipynb #9ff2871c
-def make_fairness_options(
-    attributes: Sequence[str], adjust_for: list[str] | None, stratify_by: str | None, margin: float | None
-) -> ConfounderConfig:
-    """The user's questions, checked against the `attributes` at hand."""
-    return ConfounderConfig(adjust_for=adjust_for, stratify_by=stratify_by, margin=margin).questions(attributes)
