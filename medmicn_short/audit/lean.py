@@ -19,6 +19,7 @@ from scipy.special import expit, logit, ndtr, ndtri
 from scipy.stats import rankdata
 from sklearn.utils.extmath import randomized_svd
 
+from ..data.splits import deal_patients
 from ..data.values import Attribute
 from ..metrics.inference import confounder_columns, logistic_influence
 from ..metrics.predictions import Targets
@@ -208,9 +209,7 @@ class Probe:
 
     def __init__(self, features: np.ndarray, targets: np.ndarray, data: HeldOut, seed: int = 0) -> None:
         self.data, self.targets, (self.centre, self.basis, self.x) = data, targets, standardise(features)
-        ill = np.bincount(data.patient, data.y_true) > 0
-        order = np.lexsort([np.random.default_rng(seed).random(len(ill)), ill])
-        self.fold = (np.argsort(order) % FOLDS)[data.patient]
+        self.fold = deal_patients(data.patient, data.y_true, FOLDS, seed)
         self.sums = [self._sums(self.fold == index) for index in range(FOLDS)]
 
     def _sums(self, rows: np.ndarray) -> np.ndarray:

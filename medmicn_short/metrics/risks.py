@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 from ..core.errors import InputError
 from ..core.settings import seeded
+from ..data.splits import deal_patients
 from .intervals import rate_interval
 
 # %% ../../nbs/metrics/risks.ipynb #f45fef98
@@ -177,7 +178,7 @@ FALSE_FLAGS = 0.02
 
 def fit_familiarity(summaries: Tensor, patient: np.ndarray) -> Familiarity:
     """From the `summaries` (n, features) of training images of at least two patients."""
-    x, fold = summaries.float().cpu(), torch.tensor(np.unique(patient, return_inverse=True)[1] % 5)
+    x, fold = summaries.float().cpu(), torch.tensor(deal_patients(patient, np.zeros(len(patient)), 5, 0))
     held_out = torch.cat([_describe(x[fold != index])(x[fold == index]) for index in fold.unique()]).sort().values
     familiarity = _describe(x)
     familiarity.limit = held_out[min(len(x), math.ceil((len(x) + 1) * (1 - FALSE_FLAGS))) - 1].clone().clamp_min(1e-6)
