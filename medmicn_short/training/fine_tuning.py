@@ -34,7 +34,7 @@ from medmicn_short.training.batched import (
     make_task_loss,
     train_stack,
 )
-from .trainer import BACKBONE_RATE, HEAD_SLOWING, snapshot, warmup_cosine
+from .trainer import BACKBONE_RATE, snapshot, warmup_cosine
 from .trunks import HeldImages, Trunk, make_trunk, tunable_copy
 
 # %% ../../nbs/training/fine_tuning.ipynb #dcccf983
@@ -144,7 +144,7 @@ def _optimiser(trunk: Trunk, stack: Stack, batch: int, recording: bool) -> torch
     config, slow = SweepConfig(), [one for name, one in stack.named_parameters() if "attribute_head" not in name]
     parts = [
         (trunk.weights().values(), BACKBONE_RATE),
-        (slow, config.learning_rate / HEAD_SLOWING),
+        (slow, config.learning_rate / 10),
         (stack.attribute_head.parameters(), config.learning_rate * config.attribute_speed / 3),
     ]
     groups: list[dict[str, Any]] = [
