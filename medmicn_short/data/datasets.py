@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FINDINGS', 'TASKS', 'ATTRIBUTES', 'DATA_SETS', 'DOWNLOADS', 'BY_HAND', 'RETRIES', 'load_nih', 'load_covid_ct',
-           'load_chest_xray', 'load_ddi', 'load_fitzpatrick17k', 'load_wbcatt', 'DataSet', 'data_folder', 'load_cohort',
-           'Remote', 'fetch']
+           'load_chest_xray', 'load_ddi', 'load_fitzpatrick17k', 'load_ham10000', 'load_wbcatt', 'DataSet',
+           'data_folder', 'load_cohort', 'Remote', 'fetch']
 
 # %% ../../nbs/data/datasets.ipynb #df970410
 import functools
@@ -30,7 +30,7 @@ from tqdm import tqdm
 
 from ..core.errors import InputError, counted, normalise_name, validate_choice
 from ..core.settings import folder_setting
-from .cohort import Cohort, Roles, build_cohort
+from .cohort import Cohort, Roles, build_cohort, other_columns
 from .extra_tables import with_concept_labels
 from .masks import find_file, images_at_hand, index_images, name_key
 from .phantom import RULES, load_phantom
@@ -235,6 +235,21 @@ def load_fitzpatrick17k(root: Path, task: str | None = None, seed: int = 0) -> C
     )
     return _skin_cohort("fitzpatrick17k", root, cells, task, seed)
 
+# %% ../../nbs/data/datasets.ipynb #2db8c197
+def load_ham10000(root: Path, task: str | None = None, seed: int = 0) -> Cohort:
+    """Melanoma against naevus, or every diagnosis, with the attributes age, sex and source."""
+    task = validate_choice("HAM10000 task", task or "melanoma", ["melanoma", "dx"])
+    source = find_file(root, "HAM10000_metadata*", "ham10000")
+    table = read_table(source, ["lesion_id", "image_id", "dx", "age", "sex"]).rename(columns={"dataset": "source"})
+    if task == "melanoma":
+        table = table.assign(dx=table.dx.map({"mel": "melanoma", "nv": "naevus"})).dropna(subset="dx")
+    paths, notes = images_at_hand(table.image_id, index_images(root), source.name, root)
+    cells = table.loc[paths.index].rename(columns={"dx": task}).replace({"sex": {"unknown": ""}})
+    roles = Roles("image_id", task, "lesion_id", None, [name for name in ("age", "sex", "source") if name in cells])
+    positive = task if task == "melanoma" else rarer_class(cells[task])
+    cohort = build_cohort("ham10000", cells, paths, roles, seed=seed, notes=notes, positive=positive)
+    return replace(cohort, upright=False, other_columns=other_columns(cells, paths, roles)[0])
+
 # %% ../../nbs/data/datasets.ipynb #8aa621af
 ATTRIBUTES = (
     *("cell_size", "cell_shape", "nucleus_shape", "nuclear_cytoplasmic_ratio", "chromatin_density"),
@@ -271,6 +286,7 @@ DATA_SETS = {
     "chest_xray": DataSet(load_chest_xray, (), ("pneumonia",)),
     "ddi": DataSet(load_ddi, ("skin_tone",), ("malignant",)),
     "fitzpatrick17k": DataSet(load_fitzpatrick17k, ("skin_tone",), ("malignant", *_PARTITIONS)),
+    "ham10000": DataSet(load_ham10000, ("age", "sex", "source"), ("melanoma", "dx")),
     "wbcatt": DataSet(load_wbcatt, (), ("label",)),
 }
 
@@ -294,7 +310,7 @@ def load_cohort(
 
     Parameters
     ----------
-    name : {"phantom", "nih", "covid_ct", "chest_xray", "ddi", "fitzpatrick17k", "wbcatt"}, default "phantom"
+    name : {"phantom", "nih", "covid_ct", "chest_xray", "ddi", "fitzpatrick17k", "ham10000", "wbcatt"}
     root : str or Path, optional
         The data set's folder. By default, the variable `MEDMICN_<NAME>_DIR`, or `<name>_dir` in settings.ini.
     task : str, optional
@@ -382,6 +398,7 @@ BY_HAND = {
     "covid_ct": "It has no stated licence. Clone UCSD-AI4H/COVID-CT and unpack the two archives in Images-processed.",
     "ddi": "It needs an agreement with Stanford AIMI. Register there, and unpack the images beside ddi_metadata.csv.",
     "fitzpatrick17k": "Its images are links to other sites. Take its table from mattgroh/fitzpatrick17k; ask there.",
+    "ham10000": "It is for non-commercial use. Take its table and images from doi.org/10.7910/DVN/DBW86T.",
 }
 
 # %% ../../nbs/data/datasets.ipynb #d1e3ec75
