@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_IMAGE_SIZE', 'GRID_CELLS', 'BackboneSpec', 'read_architecture', 'read_normalisation', 'tokens_to_map',
-           'HubFeatures', 'describe_backbone', 'Backbone', 'pool_to', 'pool_grid', 'folded']
+           'quiet_transformers', 'load_pretrained', 'HubFeatures', 'describe_backbone', 'Backbone', 'pool_to',
+           'pool_grid', 'folded']
 
 # %% ../../nbs/models/backbones.ipynb #cafbaa6b
 import copy
@@ -156,7 +157,8 @@ def tokens_to_map(tokens: Tensor, side: int) -> Tensor:
 
 # %% ../../nbs/models/backbones.ipynb #ba293b7d
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
+    """Hold back transformers' warnings and progress bars."""
     from transformers.utils import logging
 
     verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
@@ -170,8 +172,9 @@ def _quietly() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _loaded(kind: Any, name: str | None, config: Any, **source: Any) -> Any:
-    with _quietly():
+def load_pretrained(kind: Any, name: str | None, config: Any, **source: Any) -> Any:
+    """A transformers model of this `kind`, or a ValueError if any of its weights would be random."""
+    with quiet_transformers():
         options = {"dtype": torch.float32, "weights_only": True, "output_loading_info": True}
         model, report = kind.from_pretrained(name, config=config, **options, **source)
     unused = ("pooler", "mask_token", "num_batches_tracked")
@@ -193,7 +196,7 @@ class HubFeatures(nn.Module):
         kind = kinds[0] if isinstance(kinds, tuple) else kinds
         if kind.main_input_name != "pixel_values":
             raise ValueError("it is not a model of images")
-        self.model, self.levels = _loaded(kind, name, config) if name else kind(config), levels
+        self.model, self.levels = load_pretrained(kind, name, config) if name else kind(config), levels
         self.options = {"output_hidden_states": True, "return_dict": True}
         if "interpolate_pos_encoding" in inspect.signature(kind.forward).parameters:
             self.options["interpolate_pos_encoding"] = True
@@ -212,14 +215,16 @@ class HubFeatures(nn.Module):
 
     def published_weights(self) -> dict[str, Tensor]:
         """The weights, under the names that `save_pretrained` gives them."""
-        with tempfile.TemporaryDirectory() as folder, _quietly():
+        with tempfile.TemporaryDirectory() as folder, quiet_transformers():
             self.model.save_pretrained(folder)
             files = Path(folder).glob("*.safetensors")
             return {key: value.clone() for file in files for key, value in load_file(file).items()}
 
     def renamed_weights(self, published: dict[str, Tensor]) -> dict[str, Tensor]:
         """`published_weights`, under the names that this module gives them."""
-        return _loaded(type(self.model), None, self.model.config, state_dict=published).state_dict(prefix="model.")
+        return load_pretrained(type(self.model), None, self.model.config, state_dict=published).state_dict(
+            prefix="model."
+        )
 
 # %% ../../nbs/models/backbones.ipynb #3dcd8a7a
 def _hub_spec(name: str, image_size: int | None, stage: int | None, crop: float) -> BackboneSpec:
