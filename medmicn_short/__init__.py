@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.own import audit_scores as audit_scores
     from medmicn_short.api.own import predict_corrected as predict_corrected
     from medmicn_short.api.scan import scan_shortcuts as scan_shortcuts
+    from medmicn_short.api.stress import stress_test as stress_test
     from medmicn_short.api.training import cross_validate as cross_validate
     from medmicn_short.api.training import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.training import train_classifier as train_classifier
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "Audit": "api.audit",
     "scan_shortcuts": "api.scan",
+    "stress_test": "api.stress",
     "audit_model": "api.own",
     "audit_scores": "api.own",
     "load_correction": "audit.correction",

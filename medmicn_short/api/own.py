@@ -63,6 +63,7 @@ def _ours(model: Classifier, classes: Sequence[str], layer: str | None) -> Model
     if model.threshold is not None:
         own.threshold = model.threshold if output else float(np.nextafter(1 - model.threshold, 1))
     own.seen, own.trained_on = model.origin.patients, model.origin.dataset
+    own.scaling = model.network.backbone.spec.scaling
     return own
 
 
@@ -148,7 +149,7 @@ def open_model(
         own = _ours(classifier, classes or classifier.classes, config.layer)
         own.notes = tuple(notes)
     else:
-        own.output, own.activation = config.output, config.activation or own.activation
+        own.output, own.activation, own.scaling = config.output, config.activation or own.activation, scaling
     if config.output_names is not None:
         own.output_names = tuple(map(str, resolve_names(config.output_names)))
     said = preparation.steps | {name: getattr(config, name) for name in ("layer", *_OUTPUT_OPTIONS)}

@@ -458,6 +458,7 @@ class Cohort:
     other_columns: pd.DataFrame = field(default_factory=pd.DataFrame)  # the text of those with no role, by path
     identifiers: tuple[str, ...] = ()  # the columns that are kept out of `other_columns`, as they look like the patient
     proposed: tuple[str, ...] = ()  # the attributes that a scan picked, on these patients
+    places: Mapping[str, pd.DataFrame] = field(default_factory=dict)  # of those in the pixels: any boxes, by path
     dropped_copies: pd.DataFrame = field(default_factory=pd.DataFrame)  # rows of `table` that copied held-out images
 
     def __len__(self) -> int:

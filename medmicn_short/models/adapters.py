@@ -29,19 +29,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 from torchvision.transforms import InterpolationMode
-from torchvision.transforms.v2.functional import center_crop, pil_to_tensor, resize, rgb_to_grayscale, to_pil_image
+from torchvision.transforms.v2.functional import center_crop, pil_to_tensor, resize, rgb_to_grayscale
 
 from ..core.errors import InputError, format_list, validate_choice
 from ..core.files import digest
 from ..data.extra_tables import match_classes, well_one
-from ..data.images import read_image, read_squares
+from ..data.images import Source, read_picture, read_squares
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from .backbones import MAX_IMAGE_SIZE, pool_to
 
 # %% ../../nbs/models/adapters.ipynb #2c00cd4e
-def read_pictures(paths: Sequence[str], scaling: PixelScaling = DEFAULT_SCALING) -> list[Any]:
+def read_pictures(paths: Sequence[Source], scaling: PixelScaling = DEFAULT_SCALING) -> list[Any]:
     """The images as PIL images in RGB, at their own sizes."""
-    return [to_pil_image((255 * read_image(path, scaling=scaling)).round().byte()).convert("RGB") for path in paths]
+    return [read_picture(path, scaling).convert("RGB") for path in paths]
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,11 @@ class Normalised:
     bgr: bool = False
     per_image: str | None = None  # z_score or min_max
 
-    def _cropped(self, path: str) -> Tensor:
+    def _cropped(self, path: Source) -> Tensor:
         picture = resize(read_pictures([path], self.scaling)[0], [*self.resize], InterpolationMode(self.interpolation))
         return pil_to_tensor(center_crop(picture, [self.size]))
 
-    def __call__(self, paths: Sequence[str]) -> Tensor:
+    def __call__(self, paths: Sequence[Source]) -> Tensor:
         x = torch.stack([*map(self._cropped, paths)]) if self.resize else read_squares(paths, self.size, self.scaling)
         x = rgb_to_grayscale(x / 255) if len(self.mean) == 1 else x.expand(-1, 3, -1, -1) / 255
         if self.per_image == "z_score":
@@ -80,7 +80,7 @@ class Transformed:
     transform: Callable[[Any], Tensor]
     scaling: PixelScaling = DEFAULT_SCALING
 
-    def __call__(self, paths: Sequence[str]) -> Tensor:
+    def __call__(self, paths: Sequence[Source]) -> Tensor:
         pictures = (read_pictures([path], self.scaling)[0] for path in paths)
         inputs = torch.stack([torch.as_tensor(self.transform(picture)) for picture in pictures])
         return inputs.float() if inputs.is_floating_point() else inputs
@@ -378,13 +378,14 @@ def _feature_layers(module: nn.Module, layer: str | None, head: str | None) -> l
 
 # %% ../../nbs/models/adapters.ipynb #dced59c7
 class ModelAdapter(nn.Module):
-    """Inputs, as `read` makes them of files, to features (n, d) and outputs (n, k)."""
+    """Inputs, as `read` makes them of files or of PIL pictures, to features (n, d) and outputs (n, k)."""
 
     tunable = True
     seen: Any = None  # for a saved model of ours, the record of its training patients
     trained_on: str | None = None  # and the name of its cohort
     held_out: str | None = None  # which rows the user says that it never saw
     task = "label"  # what its outputs' names are matched to
+    scaling = DEFAULT_SCALING  # with which `read` turns files into pictures
     reading: Reading | None = None
     options: Mapping[str, Any] = MappingProxyType({})  # what the user said of how it is fed and read, as plain data
     expected: pd.DataFrame | None = None  # the user's own scores for some images, by path
@@ -399,7 +400,7 @@ class ModelAdapter(nn.Module):
         self,
         module: nn.Module,
         layer: str | None,
-        read: Callable[[Sequence[str]], Any],
+        read: Callable[[Sequence[Any]], Any],
         title: str,
         output: int | None = None,
         *,

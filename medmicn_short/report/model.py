@@ -23,6 +23,7 @@ from ..audit.correction import MOST_COST, Correction, correction_cost, fit_corre
 from ..audit.lean import FOLDS, are_probabilities, normal_quantiles
 from ..audit.model_check import judge_held_out, model_threshold, run_model
 from ..audit.model_test import LEAN_COLUMNS, ModelTest
+from ..audit.stress import Example, attribute_arguments, run_experiments
 from ..core.errors import InputError
 from ..core.files import to_jsonable
 from ..core.options import ConfounderConfig
@@ -37,7 +38,8 @@ from ..models.adapters import ModelAdapter
 from .cards import show_image
 from .page import BLUE, FORMAT_VERSION, ORANGE, Command, Plot, draw_intervals
 from .result import Result
-from .sweep import cases_summary, class_results, on_images
+from .stress import rank_effects
+from .sweep import cases_summary, class_results, is_trait, on_images
 from .words import TEMPLATES, Call, in_templates, p_text, render, say
 from ..short.options import DEFAULT_AUDIT
 from ..short.sweep import prediction_table
@@ -187,6 +189,8 @@ class ScoreAudit(ModelTest, Result):
     trial: pd.DataFrame | None = None  # before and after it
     after: np.ndarray | None = None  # the tested images' corrected scores for `leaning_class`
     reading: dict[str, Any] | None = None  # how the model was run, if we ran it
+    effects: pd.DataFrame | None = None  # of the experiment, if we ran the model and the attribute can be drawn
+    examples: Sequence[Sequence[Example]] = ()  # and its pictures
     binding: dict[str, Any] = field(default_factory=dict)  # what ties a correction to that model
     provenance: dict[str, Any] = field(default_factory=dict)
 
@@ -203,6 +207,11 @@ class ScoreAudit(ModelTest, Result):
     def threshold(self) -> float:
         """Of two classes, a score of this or more is positive."""
         return self.answers.threshold
+
+    @property
+    def shown(self) -> list[dict[Any, Any]]:
+        """The rows of the experiment that matter, the largest first."""
+        return [] if self.effects is None else [row for row in rank_effects(self.effects) if row["matters"]]
 
     @property
     def obstacle(self) -> str | None:
@@ -270,6 +279,7 @@ class ScoreAudit(ModelTest, Result):
             "rates": rate_table(self.answers).to_dict("records"),
             "threshold": self.threshold,
             "access": self.access,
+            "experiment": None if self.effects is None else self.effects.to_dict("records"),
             "no_correction": say("model.no_correction", self) or None,
             "correction": None if table is None else table.set_index("measure").to_dict("index"),
             "top_k": self.targets.top_k if many else None,
@@ -282,6 +292,7 @@ class ScoreAudit(ModelTest, Result):
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {"predictions": self.predictions, "leans": self.leans[LEAN_COLUMNS], "groups": self.subgroups.table}
         tables |= {"classes": class_results(self.answers)} if self.targets.classes else {}
+        tables |= {} if self.effects is None else {"effects": self.effects}
         tables |= {} if self.access == "model" else {IMAGE_RECORDS: record_images(self.cohort)}
         return tables if self.obstacle or self.trial is None else tables | {"correction": self.trial}
 
@@ -334,6 +345,13 @@ def check_model(
     stored, seen = threshold is None and own.threshold is not None, joined if features.shape[1] else None
     threshold = own.threshold if stored else threshold
     check = check_scores(cohort, targets, scores, seen, questions, threshold=threshold, prepared=True, **options)
+    name, test = targets.attribute.name, targets.split == "test"
+    if name in cohort.places or not is_trait(name):
+        tried = attribute_arguments(cohort, name, test) | {"seed": options.get("seed", 0), "device": device}
+        if groups := targets.attribute.groups:  # numbers too, if the user took them as groups
+            tried["attributes"] = pd.DataFrame({name: np.array(groups)[targets.attribute.values[test]]})
+        found = run_experiments(own, cohort.table[test], scores[test], cohort.classes, check.threshold, **tried)
+        check = replace(check, effects=found[0], examples=found[1])
     return replace(
         check,
         cohort=replace(check.cohort, notes=(*check.cohort.notes, *own.remarks)),
