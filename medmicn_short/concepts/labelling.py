@@ -35,6 +35,7 @@ from ..core.progress import begin, track
 from ..data.cohort import Cohort, class_titles, patient_column
 from ..data.extra_tables import match_images
 from ..data.masks import locate_images
+from ..data.splits import deal_patients
 from ..data.tables import read_table
 from ..data.values import bad_cells, is_missing, parse_concept
 from ..metrics.intervals import concept_auc, concept_table
@@ -278,8 +279,8 @@ def fit_direction(
     With it come its `pooling`, its held-out AUC as `evidence`, its `control`, and the mean scores to expect where it
     is `absent` and `present`.
     """
-    rng, owner = np.random.default_rng(seed), pd.factorize(patient, sort=True)[0]
-    fold = torch.from_numpy(rng.permutation(owner.max() + 1)[owner] % DIRECTION_FOLDS)
+    rng = np.random.default_rng([seed, 1])
+    fold = torch.tensor(deal_patients(patient, np.zeros(len(patient)), DIRECTION_FOLDS, seed))  # blind to the marks
     shuffled = np.stack([present, *(rng.permutation(present) for _ in range(SHUFFLES))])
     marks = torch.tensor(shuffled.T).float().contiguous()
     matrices = {pooling: whitening.get(pooling, whitening["whole"]) for pooling in POOLINGS}
