@@ -209,3 +209,14 @@ def test_an_audit_of_a_pattern_transplants_it(cohort, tmp_path):
     )
     (row,) = audit.summary["experiment"]
     assert (row["edit"], row["matters"]) == ("transplant", True) and row["explained"] == pytest.approx(1, abs=0.3)
+
+
+@pytest.mark.usefixtures("blank_figures")
+def test_the_command_gives_what_the_function_gives(cohort, tmp_path):
+    torch.save(timm.create_model("test_resnet", num_classes=1).state_dict(), weights := tmp_path / "best.pt")
+    cohort.table.drop(columns="split")[:40].to_csv(table := tmp_path / "labels.csv", index=False)
+    flags = f"--backbone test_resnet --image-size 32 --attribute site --edits ink,blur --out-dir {tmp_path}/out"
+    assert main(["stress", str(table), "--checkpoint", str(weights), *flags.split()]) == 0
+    again = ms.Cohort.from_table(table, attributes=["site"])
+    effects = ms.stress_test("test_resnet", again, "site", ["ink", "blur"], weights=weights, image_size=32).effects
+    np.testing.assert_allclose(pd.read_csv(tmp_path / "out/effects.csv")["shift"], effects["shift"], atol=1e-4)

@@ -84,7 +84,8 @@ def _data(text: str) -> dict[str, str]:
     return {"dataset": name} | ({"data_dir": folder} if folder else {})
 
 
-_OWN_ARGUMENTS = {"scan": {"dataset", "table"}, "audit": {"dataset", "table", "task", "attribute", "out_dir"}}
+_OWN_ARGUMENTS = {name: {"dataset", "table"} for name in ("scan", "stress")}
+_OWN_ARGUMENTS["audit"] = {"dataset", "table", "task", "attribute", "out_dir"}
 
 
 def _audit(given: argparse.Namespace) -> int:
@@ -109,6 +110,15 @@ def _scan(given: argparse.Namespace) -> int:
     (job := ShortcutScan.from_notebook(dict(given.p) | _data(given.data))).check_data()
     job.run()
     print(f"\n{job.answer}\nThe ranked list is {job.page.with_name('findings.csv')}.\nThe page is {job.page}")
+    return 0
+
+
+def _stress(given: argparse.Namespace) -> int:
+    from medmicn_short.api.jobs import StressJob
+
+    (job := StressJob.from_notebook(dict(given.p) | _data(given.data))).check_data()
+    job.run()
+    print(f"\n{job.answer}\nThe page is {job.page}")
     return 0
 
 # %% ../../nbs/api/cli.ipynb #eb1e2153
@@ -159,6 +169,10 @@ def _job_of(arguments: Sequence[str]) -> "type[Job] | None":
     """The job whose parameters this command takes, if any."""
     command = next(iter(arguments), "")
     named = (word for word in arguments if command == "run" and word in REPORTS[:-1])
+    if command == "stress":
+        from medmicn_short.api.jobs import StressJob
+
+        return StressJob
     if not (report := {"scan": "shortcut_scan", "audit": "short_sweep"}.get(command) or next(named, None)):
         return None
     from medmicn_short.api.jobs import JOBS
@@ -206,6 +220,7 @@ def _add_compare(compare: argparse.ArgumentParser) -> None:
 # %% ../../nbs/api/cli.ipynb #c6a176e8
 _COMMANDS = {
     "scan": (_scan, "Start here. Look for shortcuts in a table's columns, its files and its images."),
+    "stress": (_stress, "Edit held-out images, and see which edits change your model's mind."),
     "run": (_run, "Run a report. `run REPORT --help` lists its parameters."),
     "audit": (_audit, "Run the shortcut report for each data set, task and attribute, and index the verdicts."),
     "fetch": (_fetch, "Download a public data set."),
@@ -216,27 +231,35 @@ _COMMANDS = {
         "Score new images with a saved model: an answer, calibrated probabilities, and a flag on strange images.",
     ),
 }
-_USAGE = {"scan": "TABLE", "run": "REPORT [out.ipynb] [--html [PAGE]]", "audit": "DATA [DATA ...]"}
+_USAGE = {
+    "scan": "TABLE",
+    "stress": "TABLE --checkpoint FILE",
+    "run": "REPORT [out.ipynb] [--html [PAGE]]",
+    "audit": "DATA [DATA ...]",
+}
 
 
 def _parser(job: "type[Job] | None" = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
     commands = parser.add_subparsers(required=True, dest="command")
-    scan, run, audit, fetch, notebooks, compare, predict = (
+    scan, stress, run, audit, fetch, notebooks, compare, predict = (
         commands.add_parser(name, help=about, description=about, allow_abbrev=name not in _USAGE)
         for name, (_, about) in _COMMANDS.items()
     )
     run.add_argument("report", choices=REPORTS[:-1])
     run.add_argument("output", type=Path, nargs="?", help="also keep an executed notebook, such as out.ipynb")
     run.add_argument("--html", nargs="?", const="", metavar="PAGE", help="copy the page here, or beside the notebook")
-    scan.add_argument("data", metavar="TABLE", help="a table, a folder with a folder per class, phantom or nih=FOLDER")
+    for command in (scan, stress):
+        command.add_argument(
+            "data", metavar="TABLE", help="a table, a folder with a folder per class, phantom or nih=FOLDER"
+        )
     audit.add_argument("data", nargs="+", help="phantom, nih=FOLDER, a configured data set's name, a table or a folder")
     audit.add_argument("--task", nargs="+", default=[None], help="findings, or label columns")
     audit.add_argument("--attribute", nargs="+", default=["age"], help="columns, or all; default: age")
     audit.add_argument("--out-dir", default="results/audits", help="default: results/audits")
     audit.add_argument("--notebooks", action="store_true", help="run each in a kernel of its own, and keep out.ipynb")
-    for name, command in {"scan": scan, "run": run, "audit": audit}.items():
+    for name, command in {"scan": scan, "stress": stress, "run": run, "audit": audit}.items():
         command.usage = f"%(prog)s {_USAGE[name]} [--NAME VALUE ...]"
         command.add_argument(
             "-p", "-r", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="the same as --NAME VALUE"

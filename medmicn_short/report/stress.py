@@ -46,7 +46,7 @@ def effects_plot(effects: pd.DataFrame) -> Plot:
 
 # %% ../../nbs/report/stress.ipynb #2305ab06
 @in_templates
-def examples_plot(key: str, examples: Sequence[Example]) -> Plot:
+def examples_plot(key: str, examples: Sequence[Example], half: bool = True) -> Plot:
     """Each recipient above its edited self, with both scores."""
 
     def draw(figure: Figure) -> None:
@@ -56,7 +56,7 @@ def examples_plot(key: str, examples: Sequence[Example]) -> Plot:
                 ax.set_title(f"{word}: {score:.2f}", fontsize=9, pad=2)
                 ax.set_axis_off()
 
-    return Plot(key, "", draw, (4.6, 2.7), private=True, half=True)
+    return Plot(key, "", draw, (4.6, 2.7), private=True, half=half)
 
 # %% ../../nbs/report/stress.ipynb #c34035e7
 @in_templates
