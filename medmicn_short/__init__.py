@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from medmicn_short.concepts.sets import generate_concepts as generate_concepts
     from medmicn_short.concepts.sets import load_concept_set as load_concept_set
     from medmicn_short.core.errors import InputError as InputError
+    from medmicn_short.data.augmentation import RandomEdits as RandomEdits
     from medmicn_short.data.cohort import Cohort as Cohort
     from medmicn_short.data.datasets import load_cohort as load_cohort
     from medmicn_short.data.extra_tables import with_concept_labels as with_concept_labels
@@ -70,6 +71,7 @@ _HOMES = {
     "with_findings": "data.extra_tables",
     "with_test_table": "data.extra_tables",
     "with_concept_labels": "data.extra_tables",
+    "RandomEdits": "data.augmentation",
     "InputError": "core.errors",
     "Cohort": "data.cohort",
     "load_cohort": "data.datasets",

@@ -20,7 +20,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from .classifier import Classifier
+from .classifier import Classifier, what_was_cured
 from ..audit.correction import describe_inputs
 from ..audit.model_check import hold_out
 from ..core.errors import InputError, counted, format_list, validate_choice
@@ -28,6 +28,7 @@ from ..core.files import WriteError, digest, to_jsonable
 from ..core.options import LabelReading, with_options
 from ..core.progress import begin, plan, track
 from ..core.settings import pick_device
+from ..data.augmentation import check_edits
 from ..data.cohort import IMAGE_RECORDS, Cohort, record_images, resolve_names
 from ..data.extra_tables import array_cohort, as_features, as_scores, get_name, proposed_caution
 from ..data.splits import assign_splits, subsample
@@ -66,6 +67,7 @@ from medmicn_short.short.mitigation import (
     fit_mitigation,
     head_inputs,
     mitigate_by_concepts,
+    mitigate_by_edits,
     stack_tested,
     tabulate_remedies,
 )
@@ -118,6 +120,7 @@ class Mitigation:
     comparison: pd.DataFrame  # test_set, measure, before, after, change, low, high
     model: Classifier
     alternatives: pd.DataFrame | None  # method, dropped, chosen, auc, balanced_auc, unfairness, sensitivity
+    cured: pd.DataFrame | None = None  # after `augment`, as from `measure_cure`
 
 # %% ../../nbs/api/audit.ipynb #26254069
 @dataclass(frozen=True, eq=False, repr=False)
@@ -183,6 +186,8 @@ class Audit(Result):
             found |= check.summary | {"own_model": own, "sweep": sweep, "borderline": None}
         found |= carriers_summary(self.naming.carriers) if self.naming else {"carriers": None, "contributions": None}
         found["mitigation"] = done and mitigation_summary(done.remedy, done.comparison)
+        if done and done.cured is not None:
+            found["cured"] = done.cured.to_dict("records")
         return to_jsonable(found | {"fairness": self.subgroups.findings}) | {"provenance": self.provenance}
 
     @property
@@ -196,6 +201,7 @@ class Audit(Result):
         if done := self.mitigation:
             tables["mitigation"] = done.comparison
             tables |= {} if done.alternatives is None else {"remedies": done.alternatives}
+            tables |= {} if done.cured is None else {"cured": done.cured}
         return tables | (self.check.tables if self.check else {})
 
     def save_extras(self, folder: Path) -> None:
@@ -313,13 +319,26 @@ def _mitigate(
         others = [config.model_copy(update={"mitigate": method}) for method in ("subsample", "reverse")]
         general = [fit_mitigation(*task, other, device, concepts, tune) for other in track(others)]
         alternatives = tabulate_remedies(baseline, [*tried, *general], remedy)
+    elif config.mitigate == "augment":
+        remedy = mitigate_by_edits(cohort, frozen, baseline, config, device, concepts)
     else:
         remedy = fit_mitigation(*task, config, device, concepts, tune)
     begin("Measuring the remedy", bar=False)
     comparison = compare(*stack_tested(baseline, remedy.predictions), np.random.default_rng(config.seed))
     how = {"mitigate": remedy.method, "attribute": baseline.targets.attribute.name, "dropped": list(remedy.dropped)}
-    exported = export_model(cohort, config, frozen, remedy.fitted, remedy.predictions.threshold, **how)
-    return Mitigation(remedy, comparison, Classifier(*exported), alternatives)
+
+    def export(one: MitigatedModel, **plan: Any) -> Classifier:
+        return Classifier(*export_model(cohort, config, frozen, one.fitted, one.predictions.threshold, **plan))
+
+    if config.mitigate != "augment":
+        return Mitigation(remedy, comparison, export(remedy, **how), alternatives)
+    fold, own = split_folds(baseline.targets)[0], baseline.folds[0]
+    first, unlimited = Predictions.from_folds(fold, [own.scores], [own.threshold]), {"fairness_limit": None}
+    plain = fit_mitigation(frozen[1], first, config.model_copy(update=unlimited), device, concepts, tune)
+    model = export(remedy, **how, augment_with=config.augment_with)
+    return Mitigation(
+        remedy, comparison, model, None, what_was_cured(export(plain), model, cohort, [fold.attribute.name])
+    )
 
 # %% ../../nbs/api/audit.ipynb #cef19fb7
 def _run_sweep(
@@ -427,6 +446,9 @@ def audit_cohort(
             validate_choice("concept to protect", name, concepts.parts) for name in resolve_names(config.protect)
         ]
         config = config.model_copy(update={"protect": protect})
+    if config.mitigate == "augment":
+        usual = name if len(cohort.places.get(name := targets.attribute.name, ())) else "look"
+        config = config.model_copy(update={"augment_with": [*check_edits(config.augment_with or [usual], cohort)]})
     with plan(audit_steps(config, own=own is not None)):
         trunk: BackboneSpec | ModelAdapter
         if own:

@@ -30,6 +30,7 @@ from medmicn_short.api.options import (
     FINAL_STEP,
     FOLD_STEPS,
     STRESS_STEPS,
+    PLAIN_STEP,
     TRAINING_STEPS,
     ClassifierConfig,
     FairnessConfig,
@@ -388,7 +389,8 @@ class TrainMicn(FoldsConfig, ClassifierConfig, Job):
         return self.attributes or []
 
     def own_steps(self) -> Sequence[str]:
-        return [*FOLD_STEPS, FINAL_STEP] if self.folds else [*TRAINING_STEPS, *EVALUATION_STEPS]
+        plain = [PLAIN_STEP] if self.augment_with else []
+        return [*FOLD_STEPS, FINAL_STEP] if self.folds else [*TRAINING_STEPS, *plain, *EVALUATION_STEPS]
 
     @model_validator(mode="after")
     def _check_folds(self) -> Self:
@@ -403,7 +405,11 @@ class TrainMicn(FoldsConfig, ClassifierConfig, Job):
             return cross_validate(cohort, **self.arguments_of(cross_validate))
         model = train_classifier(cohort, **self.arguments_of(train_classifier))
         model.save(place / "model")
-        return evaluate_classifier(model, cohort)
+        if not self.augment_with:
+            return evaluate_classifier(model, cohort)
+        begin(PLAIN_STEP, bar=False)
+        plain = train_classifier(cohort, **self.arguments_of(train_classifier) | {"augment_with": None})
+        return evaluate_classifier(model, cohort, before=plain)
 
 # %% ../../nbs/api/jobs.ipynb #d3c7a229
 _ASKING = "Asking the language model"

@@ -9,7 +9,6 @@ __all__ = ['Model', 'open_model', 'open_for_cohort', 'audit_model', 'predict_cor
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from .audit import Audit, audit_cohort, prepare_audit
-from .classifier import Classifier, Paths, load_model, reading_images
+from .classifier import Classifier, Paths, as_adapter, load_model, reading_images
 from ..audit.correction import Correction, describe_inputs, load_correction
 from ..audit.model_check import run_model
 from ..core.errors import InputError, format_list, normalise_name, validate_choice
@@ -32,7 +31,6 @@ from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from ..data.tables import same_index
 from ..data.values import is_missing, parse_numbers
 from ..models.adapters import STEPS, ModelAdapter, Preparation, Reading, settle_on_noise
-from ..models.backbones import Backbone
 from ..models.checkpoints import read_checkpoint, rebuild
 from medmicn_short.models.external import (
     function_model,
@@ -48,23 +46,6 @@ from ..training.features import weights_digest
 
 # %% ../../nbs/api/own.ipynb #1a4bd754
 Model: TypeAlias = nn.Module | Classifier | str | Path | Callable[[Any], Any]
-
-
-def _windows(backbone: Backbone, paths: Sequence[str]) -> Tensor:
-    return backbone.window(backbone.read(paths)).cpu()
-
-
-def _ours(model: Classifier, classes: Sequence[str], layer: str | None) -> ModelAdapter:
-    if set(classes) != set(model.classes):
-        raise InputError(f"The model knows {format_list(model.classes)}, but the cohort has {format_list(classes)}.")
-    title, output = f"your model of {model.origin.dataset}", model.classes.index(classes[-1])
-    own = ModelAdapter(model.network, layer or "neck", partial(_windows, model.network.backbone), title, output)
-    own.activation, own.output_names, own.calibration = "softmax", model.classes, model.calibration
-    if model.threshold is not None:
-        own.threshold = model.threshold if output else float(np.nextafter(1 - model.threshold, 1))
-    own.seen, own.trained_on = model.origin.patients, model.origin.dataset
-    own.scaling = model.network.backbone.spec.scaling
-    return own
 
 
 def _from_checkpoint(name: str, path: Path, layer: str | None, preparation: Preparation) -> ModelAdapter:
@@ -146,7 +127,7 @@ def open_model(
                 "A saved model of ours knows its outputs. Give no `output`, `activation` or `output_names`."
             )
         classifier, notes = reading_images(own, scaling, list(images))
-        own = _ours(classifier, classes or classifier.classes, config.layer)
+        own = as_adapter(classifier, classes or classifier.classes, config.layer)
         own.notes = tuple(notes)
     else:
         own.output, own.activation, own.scaling = config.output, config.activation or own.activation, scaling

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from .classifier import Classifier, Paths, reading_images
+from .classifier import Classifier, Paths, reading_images, what_was_cured
 from medmicn_short.api.options import (
     EVALUATION_STEPS,
     FINAL_STEP,
@@ -33,6 +33,7 @@ from ..core.files import to_jsonable
 from ..core.options import with_options
 from ..core.progress import begin, plan, track
 from ..core.settings import pick_device, seeded
+from ..data.augmentation import check_edits
 from ..data.cohort import IMAGE_RECORDS, Cohort, deal_folds, record_images, without_test
 from ..data.images import check_images
 from medmicn_short.explain.evaluation import (
@@ -66,7 +67,7 @@ from ..models.network import ModelConfig, Network
 from ..report.classifier import readable_rules
 from ..report.page import FORMAT_VERSION, Plot
 from ..report.result import Result, provenance
-from ..report.words import record_call, render
+from ..report.words import name_objects, record_call, render
 from ..training.features import extract_features
 from medmicn_short.training.saving import (
     ModelMetadata,
@@ -85,6 +86,7 @@ from ..training.trunks import image_vectors
 def _design(cohort: Cohort, config: ClassifierConfig) -> ModelConfig:
     """The model that `config` asks for, if it can be trained on this cohort."""
     check_target(config.sensitivity, config.specificity, len(cohort.classes))
+    check_edits(config.augment_with or (), cohort)
     if config.head != "blackbox" and not cohort.concepts:
         raise InputError(
             f"The {config.head} head needs concept labels, and {cohort.name} has none. Give `concepts` or "
@@ -148,6 +150,7 @@ def _train(
     augment = config.augment or ("upright" if cohort.upright else "free")
     given = config.epochs, config.learning_rate, config.lambda_concept, config.lambda_rule
     further = config.model_dump(include={"head_epochs", "lambda_mask", "select_by"}) | {"rules_from_val": in_folds}
+    further["augment_with"] = [*check_edits(config.augment_with or (), cohort)]
     made = train_network(network, cohort, make_train_config(network, images, augment, seed, *given, **further))
     begin("Listing its rules")
     return Classifier(network, _record(network, cohort, made | {"notes": notes + made["notes"]}))
@@ -239,6 +242,7 @@ class Evaluation(Result):
             **self.figures,
             "fairness": self.subgroups.findings if self.cohort.attributes else None,
             "pointing": _rows(self.measured["pointing"]),
+            **({"cured": _rows(self.measured["cured"])} if "cured" in self.measured else {}),
             "model": vars(self.model.network.design) | {"automatic_concepts": origin.automatic_concepts},
             "training": origin.plan | {"history": origin.history, "masks": origin.masks, "notes": self.notes},
             "cohort": self.cohort.outline(),
@@ -299,7 +303,7 @@ def _provenance(model: Classifier, cohort: Cohort, started: float, *call: Any) -
 
 
 @plan(EVALUATION_STEPS)
-def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
+def evaluate_classifier(model: Classifier, cohort: Cohort, *, before: Classifier | None = None) -> Evaluation:
     """Measure a classifier, and its explanations, on the patients of a cohort that it did not learn from.
 
     Parameters
@@ -309,6 +313,9 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     cohort : Cohort
         It must have the model's classes. If its table gave a `split`, the test rows are scored. If not, every
         patient that the model did not learn from is: all of another hospital's table.
+    before : Classifier, optional
+        For a model that was trained with `augment_with`, one that was trained on the same patients without. The
+        report then says what the edits cured, and so does `tables["cured"]`.
 
     Returns
     -------
@@ -322,6 +329,10 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
         raise InputError(
             f"The model knows {format_list(model.classes)}, but the cohort has {format_list(cohort.classes)}."
         )
+    if before and (before.origin.plan.get("augment_with") or not model.origin.plan.get("augment_with")):
+        raise InputError("`model` must have been trained with `augment_with`, and `before` without it.")
+    if before and before.origin.patients != model.origin.patients:
+        raise InputError("`before` must have been trained on the same patients as `model`.")
     model, notes = reading_images(model, cohort.scaling, paths)
     cohort = replace(cohort, classes=model.classes, notes=(*cohort.notes, *notes))
     network, risks, (cohort, seen, cautions) = model.network, model.origin.risks, choose_test(model.origin, cohort)
@@ -334,7 +345,10 @@ def evaluate_classifier(model: Classifier, cohort: Cohort) -> Evaluation:
     found["figures"]["explanations_drive_prediction"] = concepts_drive(
         measures["follows_swap"], measures["bypass_share"]
     )
-    record = _provenance(model, cohort, started, "ms.evaluate_classifier", {}, ["model", "cohort"])
+    if before:
+        found["measured"]["cured"] = what_was_cured(reading_images(before, cohort.scaling, paths)[0], model, cohort)
+    objects = ["model", "cohort", *name_objects(before=before)]
+    record = _provenance(model, cohort, started, "ms.evaluate_classifier", {}, objects)
     return Evaluation(**found, provenance=record, cautions=cautions)
 
 # %% ../../nbs/api/training.ipynb #d8cb5bd1
@@ -479,6 +493,10 @@ def cross_validate(
     models.append(_train_afresh(whole, trunk, config, config.seed))
     pointing = score_pointing(pd.concat(hits, ignore_index=True))
     found = _pool(_all_held_out(cohort), models, runs, books, pointing, baselines, config)
+    if config.augment_with:
+        first, plain = deals[0][0], config.model_copy(update={"augment_with": None})
+        before = _train_afresh(first, trunk, plain, models[0].origin.plan["seed"])
+        found["measured"]["cured"] = what_was_cured(before, models[0], first)
     given = {"head": head, "folds": folds, "repeats": repeats} | options
     return CrossValidation(
         **found, provenance=_provenance(models[-1], cohort, started, "ms.cross_validate", given, ["cohort"])

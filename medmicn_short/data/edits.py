@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['Edit', 'RandomEdit', 'EDITS', 'MARKS', 'is_grey', 'text', 'ruler', 'ink', 'calipers', 'border', 'vignette', 'tone',
            'cast', 'blur', 'noise', 'compress', 'crop', 'mean_colour', 'fit_edits', 'recolour', 'transplant', 'wipe',
-           'apply_edit']
+           'apply_edit', 'name_edits']
 
 # %% ../../nbs/data/edits.ipynb #a2dc649f
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ import numpy as np
 from PIL import Image, ImageChops, ImageDraw, ImageFilter, ImageFont, ImageStat
 from scipy.ndimage import distance_transform_edt, gaussian_filter
 
-from ..core.errors import InputError
+from ..core.errors import InputError, validate_choice
 
 # %% ../../nbs/data/edits.ipynb #0ed753a4
 Edit = Callable[[Image.Image], Image.Image]
@@ -242,3 +242,18 @@ def apply_edit(name: str, edit: Edit, image: Image.Image) -> Image.Image:
             "return a picture of 8 bits, from 0 to 255."
         )
     return edited.convert("RGB")
+
+# %% ../../nbs/data/edits.ipynb #e2c61a52
+def name_edits(given: Any, further: Sequence[str] = ()) -> dict[str, Edit | None]:
+    """From a name, a function, or a list or dict of them: each function, or None for `EDITS`, look and `further`."""
+    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
+    pairs = given.items() if isinstance(given, Mapping) else [(getattr(one, "__name__", one), one) for one in listed]
+    edits: dict[str, Edit | None] = {}
+    for name, edit in pairs:
+        if callable(edit):
+            if (name := name if isinstance(name, str) else type(edit).__name__) in edits:
+                raise InputError(f"Two edits are called {name}. Give `edits` as a dict, from your names to functions.")
+            edits[name] = edit
+        else:
+            edits[validate_choice("edit", str(name if edit is None else edit), [*EDITS, "look", *further])] = None
+    return edits

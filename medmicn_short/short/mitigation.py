@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['MAX_AUC_DROP', 'AUC_DROP_LIMIT', 'Tune', 'WORTH_DROPPING', 'matched_thresholds', 'choose_candidate', 'MitigatedModel',
-           'fit_mitigation', 'mitigate_by_concepts', 'tabulate_remedies', 'stack_tested', 'head_inputs', 'export_model']
+           'fit_mitigation', 'mitigate_by_edits', 'mitigate_by_concepts', 'tabulate_remedies', 'stack_tested',
+           'head_inputs', 'export_model']
 
 # %% ../../nbs/short/mitigation.ipynb #cc75570f
 from collections.abc import Callable, Sequence
@@ -20,6 +21,7 @@ from torch import Tensor
 from ..core.errors import InputError
 from ..core.progress import track
 from ..core.settings import seeded
+from ..data.augmentation import edited_copies
 from ..data.cohort import Cohort
 from ..data.splits import balancing_weights, subsample
 from ..explain.rules import rule_table
@@ -34,7 +36,9 @@ from ..models.network import MAX_ENSEMBLE, Network
 from .carriers import MIN_CONFIDENCE
 from .options import AuditConfig
 from .sweep import FittedFold, fit_fold, gradient_scales, patient_weights, seed_streams
+from .tuned import Tuning
 from ..training.batched import Concepts, export_concept_network, export_network, fit_rule_layer
+from ..training.features import extract_features
 from medmicn_short.training.saving import (
     ModelMetadata,
     calibrate,
@@ -169,7 +173,8 @@ def fit_mitigation(
     baseline : Predictions
         In each of its folds, the candidates match its sensitivity on validation data.
     config : AuditConfig
-        Its `mitigate` is subsample, reweight or reverse. A concept model is one seed's, whatever `n_seeds` says.
+        Its `mitigate` is subsample, reweight or reverse; any other takes the images as they are. A concept model is one
+        seed's, whatever `n_seeds` says.
     tune : callable, optional
         Tunes a backbone under the chosen candidate.
     """
@@ -182,6 +187,36 @@ def fit_mitigation(
         models = _judge(method, limit, fitted, own)
         best = models[choose_candidate(models[0].candidates, limit)]
         chosen.append(_as_tuned(best, tune(fitted, best.chosen, concepts, weights), own) if tune else best)
+    return _join(baseline.targets, chosen)
+
+# %% ../../nbs/short/mitigation.ipynb #7bcb79e3
+def mitigate_by_edits(
+    cohort: Cohort,
+    frozen: tuple[Backbone, Tensor],
+    baseline: Predictions,
+    config: AuditConfig,
+    device: torch.device,
+    concepts: Concepts | None = None,
+) -> MitigatedModel:
+    """`fit_mitigation` on copies with the edits `config.augment_with`. `frozen` is a backbone and its features."""
+    (backbone, features), spec, count, chosen = frozen, frozen[0].spec, len(cohort), []
+    for fold, own in zip(track(split_folds(baseline.targets)), baseline.folds, strict=True):
+        table, train = cohort.table.assign(split=fold.split), np.flatnonzero(fold.split == "train")
+        copies = edited_copies(replace(cohort, table=table), config.augment_with or (), spec.read_size, config.seed)
+        rows = np.r_[np.arange(count), np.resize(train, len(copies))]
+        split = np.r_[np.where(fold.split == "train", "copied", fold.split), ["train"] * len(copies)]
+        wider = Predictions.from_folds(replace(fold[rows], split=split), [own.scores[rows]], [own.threshold])
+        images = replace(cohort, table=table.iloc[rows].assign(image=[*table.image, *copies]))
+        tuning = Tuning(spec, images, wider.targets, config, device, share=len(train) / len(copies))
+        model = fit_mitigation(
+            torch.cat([features, extract_features(copies, backbone)]),
+            wider,
+            config,
+            device,
+            concepts[torch.from_numpy(rows)] if concepts else None,
+            None if config.depth == "head" else tuning.tune,
+        )
+        chosen.append(replace(model, predictions=model.predictions[np.arange(count)]))
     return _join(baseline.targets, chosen)
 
 # %% ../../nbs/short/mitigation.ipynb #aef1fb2e

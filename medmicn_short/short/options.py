@@ -61,7 +61,7 @@ class _SweepOptions(BackboneConfig):
     )
 
 # %% ../../nbs/short/options.ipynb #861b8642
-METHODS = ("subsample", "reweight", "reverse")
+METHODS = ("subsample", "reweight", "reverse", "augment")
 
 
 class AuditConfig(ConfounderConfig, _SweepOptions):
@@ -95,7 +95,14 @@ class AuditConfig(ConfounderConfig, _SweepOptions):
         "Your clinical threshold: this score or more is a positive prediction. It matters for `unfair`, and not for "
         "the verdict.",
     )
-    mitigate: str | None = option(None, "remedy", "`subsample`, `reweight`, `reverse` or, for `micn`, `concepts`.")
+    mitigate: str | None = option(
+        None, "remedy", "`subsample`, `reweight`, `reverse`, `augment` or, for `micn`, `concepts`."
+    )
+    augment_with: NameList = option(
+        None,
+        "remedy",
+        "For `augment`, the edits to train with. The default is `look`, or the attribute if it is a local pattern.",
+    )
     fairness_limit: float | None = option(
         None, "remedy", "The most unfairness that the mitigated model should have.", gt=0
     )
@@ -201,6 +208,8 @@ def check_conflicts(config: AuditConfig, classes: Sequence[str], own: bool, tuna
         raise InputError("`head` and `mitigate = concepts` are for a concept model. Set `model` to micn.")
     if config.protect and mitigate != "concepts":
         raise InputError("`protect` keeps concepts from removal. Set `mitigate` to concepts, or leave it out.")
+    if config.augment_with and mitigate != "augment":
+        raise InputError("`augment_with` names the edits of a remedy. Set `mitigate` to augment, or leave it out.")
     if not own and any_of("threshold"):
         raise InputError("`threshold` is for your own model's scores. Give the model, or leave it out.")
     if classes and two_classes:

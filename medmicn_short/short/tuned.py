@@ -172,6 +172,7 @@ class Tuning:
     targets: Targets
     config: AuditConfig
     device: torch.device
+    share: float = 1  # of the epochs that `tune` takes: less where the images are there many times over
 
     def _config(self, fold: Targets, concepts: Concepts | None, weights: np.ndarray | None = None) -> FineTuneConfig:
         train, rows = fold.part("train"), np.flatnonzero(fold.split == "train")
@@ -200,6 +201,6 @@ class Tuning:
         tuner, top = self.tuner, Top(fitted.projection, fitted.stack.column(column))
         assert isinstance(tuner.backbone, Backbone)
         tuner.load(tuner.pretrained)
-        stack = tuner.train(self._config(fitted.fold, concepts, weights), top, True, 1, self.config.seed).stack
+        stack = tuner.train(self._config(fitted.fold, concepts, weights), top, True, self.share, self.config.seed).stack
         features, backbone = tuner.features(np.arange(len(self.cohort))), copy.deepcopy(tuner.backbone)
         return replace(fitted, x=fitted.projection(features), stack=stack, tuned=(backbone, features))

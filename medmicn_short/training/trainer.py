@@ -14,7 +14,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from ..core.errors import InputError, format_list, validate_choice
 from ..core.files import digest
 from ..core.progress import begin, track
 from ..core.settings import cache_folder, fast_dtype, seeded
+from ..data.augmentation import edited_copies
 from ..data.cohort import Cohort
 from ..data.masks import MaskFiles
 from ..metrics.intervals import performance
@@ -201,6 +202,7 @@ class TrainConfig:
     lambda_mask: float = 0.1
     select_by: str = "loss"  # or "auc"
     rules_from_val: bool = False  # whether the validation labels join the first fit of the rules
+    augment_with: list[str] = field(default_factory=list)  # the names of edits
 
     def as_stored(self) -> dict[str, Any]:
         """The settings under the keys that files use, where `intervention_prob` is `rehearsal`."""
@@ -271,13 +273,21 @@ class Trainer:
     """A network, its data and its optimiser. The backbone learns only when `tuning`."""
 
     def __init__(
-        self, network: Network, table: pd.DataFrame, config: TrainConfig, masks: TrainingMasks | None, tuning: bool
+        self,
+        network: Network,
+        table: pd.DataFrame,
+        config: TrainConfig,
+        masks: TrainingMasks | None,
+        tuning: bool,
+        copies: Sequence[str],
     ) -> None:
         self.network, self.config, self.tuning = network, config, tuning
         self.scaler = torch.amp.GradScaler(network.device.type, enabled=fast_dtype(network.device) == torch.float16)
         self.train, self.val = (torch.tensor(np.flatnonzero(table.split == name)) for name in ("train", "val"))
         self.labels, self.concepts = make_training_labels(table, network)
-        self.feeder, self.masks = Feeder(network, table.image.tolist(), self.train, config.augment, tuning), masks
+        self.copies = len(table) + torch.arange(len(copies)).view(-1, len(self.train))  # rows, for the feeder
+        shown = self.copies.flatten() if copies else self.train
+        self.feeder, self.masks = Feeder(network, [*table.image, *copies], shown, config.augment, tuning), masks
         by_class = class_weights(self.labels[self.train], len(network.design.classes))
         by_concept = concept_weights(self.concepts[self.train])
         self.loss = Loss(config.lambda_task, config.lambda_concept, config.lambda_rule, by_class, by_concept)
@@ -294,6 +304,8 @@ class Trainer:
 
     def _vectors_and_map_loss(self, rows: Tensor) -> tuple[Tensor, Tensor | float]:
         neck = self.network.neck
+        if len(self.copies):
+            rows = self.copies[torch.randint(len(self.copies), rows.shape), torch.searchsorted(self.train, rows)]
         if not (self.masks and isinstance(neck, SpatialNeck)):
             return neck(self.feeder(rows)[0]), 0.0
         outlined, masks, teaches = self.masks.draw(self.config.batch_size // 4)
@@ -405,14 +417,20 @@ def learn_typical(network: Network, cohort: Cohort) -> None:
 
 # %% ../../nbs/training/trainer.ipynb #52452436
 def _run_epochs(
-    network: Network, seen: Cohort, config: TrainConfig, masks: TrainingMasks | None, before: list[dict[str, float]]
+    network: Network,
+    seen: Cohort,
+    config: TrainConfig,
+    masks: TrainingMasks | None,
+    copies: Sequence[str],
+    before: list[dict[str, float]],
 ) -> list[dict[str, float]]:
     """Fit the head; or, after the epochs `before` that did so, tune. Leaves the best weights, and gives all epochs."""
     settings = [TRAINER_VERSION, config.as_stored(), asdict(network.design), asdict(network.backbone.spec)]
+    settings += [Path(file).name for file in copies]
     taught = [part.numpy() for part in (masks.rows, masks.masks, masks.teaches)] if masks else []
     key = digest(settings, weights_digest(network), str(fast_dtype(network.device)), seen.fingerprint(), *taught)
     path = use_entry(cache_folder() / "training" / f"{key}.safetensors")
-    trainer, start = Trainer(network, seen.table, config, masks, tuning=bool(before)), len(before)
+    trainer, start = Trainer(network, seen.table, config, masks, bool(before), copies), len(before)
     learner = network if before else nn.ModuleDict({"neck": network.neck, "head": network.head})
     history, best = resume(path, learner, trainer.optimiser) or (list(before), snapshot(learner.state_dict()))
     if not before:
@@ -455,13 +473,17 @@ def fit(network: Network, cohort: Cohort, config: TrainConfig, masks: TrainingMa
     seen = cohort.keep(cohort.table.split != "test", "")
     _check(seen.table, network)
     begin("Preparing the images")
+    edits, size = config.augment_with, network.backbone.spec.read_size
+    copies = edited_copies(seen, edits, size, config.seed) if edits else []
     if network.design.depth == "head":
-        history = _run_epochs(network, seen, config, masks, [])
+        history = _run_epochs(network, seen, config, masks, copies, [])
     else:
         batch, usual = default_schedule("head", int((seen.table.split == "train").sum()))
         first = replace(config, batch_size=batch, epochs=config.head_epochs or usual)
-        frozen = _run_epochs(network, seen, first, masks, [])
-        both = _run_epochs(network, seen, replace(config, epochs=config.epochs - config.head_epochs), masks, frozen)
+        frozen = _run_epochs(network, seen, first, masks, copies, [])
+        both = _run_epochs(
+            network, seen, replace(config, epochs=config.epochs - config.head_epochs), masks, copies, frozen
+        )
         history = [row | {"tuned": int(index >= len(frozen))} for index, row in enumerate(both)]
     learn_typical(network, seen)
     return pd.DataFrame(history)
