@@ -262,6 +262,12 @@ def check_scan(made):
     assert made.audit.summary["attribute"]["name"] == made.name
 
 
+def check_stress(made):
+    assert len(summary_in("stress_test")["effects"]) == 12 and summary_in("my_stress")["cohort"]["patients"] == PATIENTS
+    assert made.stress.effects.group.dropna().tolist() == ["north", "south"]
+    assert made.mine.effects.edit.tolist() == ["mirror"]
+
+
 def check_own_model(made):
     assert summary_in("short_sweep")["cohort"]["patients"] == PATIENTS
     assert made.check.summary["verdict"] == "shortcut"

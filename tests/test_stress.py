@@ -109,7 +109,7 @@ def test_lost_signs_are_never_a_shortcut_and_a_mark_still_is(cohort, answer):
 
 
 def test_the_default_edits_are_cheap_and_suit_grey_images_with_a_rare_disease(tmp_path):
-    cohort, batches = draw_cohort(tmp_path, 1 * (np.arange(700) < 12), grey=True), []
+    cohort, batches = draw_cohort(tmp_path, 1 * (np.arange(560) < 12), grey=True), []
 
     def model(pictures):
         batches.append(len(pictures))
@@ -197,11 +197,24 @@ def test_an_audit_of_a_site_says_whether_it_was_shown_and_one_of_age_does_not_tr
     assert "Associated only" in repr(ms.audit_model(formula(), referred, "site"))
 
 
-def test_an_audit_of_a_pattern_transplants_it(cohort, tmp_path):
-    marked, table = np.arange(len(cohort)) % 10 < 3, cohort.table.copy()
+def with_tags(cohort, marked, folder):
+    table = cohort.table.copy()
     for row in np.flatnonzero(marked):
-        tag(Image.open(table.image[row])).save(path := f"{tmp_path}/{row}.png")
+        tag(Image.open(table.image[row])).save(path := f"{folder}/{row}.png")
         table.loc[row, "image"] = path
+    return table
+
+
+def test_an_audit_tells_of_a_look_whose_effect_something_else_cancels(cohort, tmp_path):
+    audit = ms.audit_model(
+        formula(2, -2), replace(cohort, table=with_tags(cohort, cohort.table.site == "B", tmp_path)), "site"
+    )
+    assert audit.verdict == "no_evidence" and audit.headline.startswith("Shown by experiment")
+    assert "RandomEdits(['look']" in repr(audit)
+
+
+def test_an_audit_of_a_pattern_transplants_it(cohort, tmp_path):
+    table = with_tags(cohort, marked := np.arange(len(cohort)) % 10 < 3, tmp_path)
     table["pattern 1"] = marked + np.linspace(0, 0.1, len(table))
     places = {"pattern 1": pd.DataFrame([[0, 0, 0.25, 0.25]] * len(table), table.image)}
     audit = ms.audit_model(

@@ -266,7 +266,8 @@ class Experimenter:
         """A row of the effects for each trial."""
         names = self.classes[1:] if len(self.classes) == 2 else sorted(set(rows.label))
         for name, scores in self.run(rows, trials).items():
-            found = max((self.measure(rows, scores, one) for one in names), key=lambda one: one["shift"])
+            each = [self.measure(rows, scores, one) for one in names]
+            found = max(each, key=lambda one: (one["shift"] >= MATTERS, abs(one["shift"])))
             shown = self.examples(rows, scores, trials[name], found["class"])
             yield found | {"edit": name, "tests": len(names), "examples": shown}
 

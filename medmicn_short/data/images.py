@@ -83,10 +83,15 @@ def _show(path: Path, scaling: PixelScaling) -> tuple[np.ndarray, list[str | Non
     return shown, doubts
 
 
+def _as_bytes(pixels: np.ndarray) -> np.ndarray:
+    return pixels if pixels.dtype == np.uint8 else (pixels * 255).round().astype("uint8")
+
+
 def _channels_first(pixels: np.ndarray) -> np.ndarray:
     if pixels.ndim == 2:
         return pixels[None]
-    return pixels[None, ..., 0] if (pixels == pixels[..., :1]).all() else pixels.transpose(2, 0, 1)
+    grey = all((part == part[..., :1]).all() for part in (pixels[::16, ::16], pixels))  # a glance settles most
+    return pixels[None, ..., 0] if grey else pixels.transpose(2, 0, 1)
 
 # %% ../../nbs/data/images.ipynb #48baa46b
 def with_choices(scaling: PixelScaling, window: Window, bit_depth: int | None) -> PixelScaling:
@@ -130,8 +135,11 @@ def read_picture(source: Source, scaling: PixelScaling = DEFAULT_SCALING) -> Ima
     """An image as a PIL picture of 8 bits, in grey or RGB, at its own size."""
     if isinstance(source, Image.Image):
         return source
-    pixels = read_image(source, scaling=scaling).mul_(255).round_().byte().permute(1, 2, 0).numpy()
-    return Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    with reading(source) as file:
+        shown, doubts = _show(file, scaling)
+    _warn(doubts)
+    pixels = _channels_first(_as_bytes(shown))
+    return Image.fromarray(pixels[0] if len(pixels) == 1 else pixels.transpose(1, 2, 0))
 
 # %% ../../nbs/data/images.ipynb #6ce964ad
 _Read = TypeVar("_Read")
@@ -161,8 +169,7 @@ def check_images(paths: Sequence[str | Path]) -> None:
 
 # %% ../../nbs/data/images.ipynb #2342bb6f
 def _square(shown: np.ndarray, size: int) -> np.ndarray:
-    pixels = _channels_first(_resized(shown, size))
-    return pixels if pixels.dtype == np.uint8 else (pixels * 255).round().astype("uint8")
+    return _as_bytes(_channels_first(_resized(shown, size)))
 
 
 def _stacked(squares: Sequence[np.ndarray], size: int) -> torch.Tensor:
