@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.own import audit_scores as audit_scores
     from medmicn_short.api.own import predict_corrected as predict_corrected
     from medmicn_short.api.scan import scan_shortcuts as scan_shortcuts
+    from medmicn_short.api.sources import with_findings as with_findings
     from medmicn_short.api.stress import stress_test as stress_test
     from medmicn_short.api.training import cross_validate as cross_validate
     from medmicn_short.api.training import evaluate_classifier as evaluate_classifier
@@ -40,7 +41,6 @@ if TYPE_CHECKING:
     from medmicn_short.data.cohort import Cohort as Cohort
     from medmicn_short.data.datasets import load_cohort as load_cohort
     from medmicn_short.data.extra_tables import with_concept_labels as with_concept_labels
-    from medmicn_short.data.extra_tables import with_findings as with_findings
     from medmicn_short.data.extra_tables import with_test_table as with_test_table
     from medmicn_short.data.images import read_image as read_image
 
@@ -68,7 +68,7 @@ _HOMES = {
     "load_concept_set": "concepts.sets",
     "generate_concepts": "concepts.sets",
     "draw_examples": "concepts.labelling",
-    "with_findings": "data.extra_tables",
+    "with_findings": "api.sources",
     "with_test_table": "data.extra_tables",
     "with_concept_labels": "data.extra_tables",
     "RandomEdits": "data.augmentation",

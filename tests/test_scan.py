@@ -3,6 +3,7 @@
 import json
 import re
 import shlex
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -64,8 +65,8 @@ def scanned(planted, tmp_path_factory):
 
 
 def matching(scan, tag):
-    """The flagged findings among the first three that are the tag."""
-    top = scan.findings.head(3).query("flagged and source != 'column'")
+    """The causes among the first three that are the tag."""
+    top = scan.causes.head(3).query("source != 'column'")
     return top[[abs(roc_auc_score(tag, scan.values[name]) - 0.5) > 0.4 for name in top.name]]
 
 
@@ -135,10 +136,62 @@ def test_the_pages_command_audits_the_finding_and_says_who_proposed_it(planted, 
     assert fairness.summary[given["attributes"]]["unfair"]
 
 
+def test_a_shared_scan_follows_its_pattern_to_another_hospital_with_the_same_file_names(planted, scanned, tmp_path):
+    (table, tag, _), (folder, scan) = planted, scanned
+    name, order = matching(scan, tag).name.iloc[0], np.arange(60, 0, -1)
+    for row, source in enumerate(order):
+        Image.open(table.with_name(f"secret{source}.bmp")).rotate(1).save(tmp_path / f"secret{row}.bmp")
+    rows = pd.DataFrame({"image": [f"secret{row}.bmp" for row in range(60)], "label": order % 2})
+    other = ms.Cohort.from_table(rows, root=tmp_path)
+    for saved in (folder, shutil.copytree(folder, tmp_path / "sent")):  # the copy has no private folder
+        marked = ms.with_findings(other, saved)
+        assert abs(roc_auc_score(tag[order], marked.table[name]) - 0.5) > 0.4 and name in marked.places
+        assert not marked.proposed and WARD not in marked.attributes and "measured anew in 60" in str(marked.notes)
+    same = ms.with_findings(scan.cohort, folder, name)
+    np.testing.assert_allclose(same.table[name], scan.values[name], atol=1e-5)
+    assert same.proposed == (name,)
+
+
+@pytest.fixture(scope="module")
+def two_causes(tmp_path_factory):
+    """Brighter images from the clinic of the ill, and which images have a tag that is independent of that."""
+    folder, rng = tmp_path_factory.mktemp("clinics"), np.random.default_rng(0)
+    ill = rng.random(400) < 0.5
+    clinic, tag = rng.random((2, 400)) < 0.1 + np.outer([0.75, 0.4], ill)
+    for row in range(400):
+        pixels = rng.normal(rng.normal(100 + 35 * clinic[row], 12), rng.uniform(5, 25), (32, 32))
+        pixels[1:5, 1:5] = 255 if tag[row] else pixels[1:5, 1:5]
+        Image.fromarray(pixels.clip(0, 255).astype("uint8")).save(folder / f"{row}.bmp")
+    table = pd.DataFrame({"image": [f"{row}.bmp" for row in range(400)], "label": 1 * ill})
+    table["clinic"], table["dx_type"] = np.where(clinic, "B", "A"), np.where(ill | clinic, "biopsy", "follow-up")
+    return ms.Cohort.from_table(table, root=folder), tag
+
+
+@pytest.mark.usefixtures("few_patterns")
+def test_what_a_clinic_explains_is_folded_and_an_independent_tag_is_not(two_causes, monkeypatch, tmp_path):
+    cohort, tag = two_causes
+    monkeypatch.setattr("medmicn_short.api.scan.load_vlm", lambda *_: "a model")
+    monkeypatch.setattr("medmicn_short.api.scan.suggest_name", lambda *_: "a square")
+    scan = ms.scan_shortcuts(cohort, image_size=32, vlm="made/up")
+    findings, name = scan.findings.set_index("name"), matching(scan, tag).name.iloc[0]
+    assert findings.index[0] == findings.cause["brightness"] == "clinic" and findings.flagged["dx_type"]
+    assert "perhaps a square" in str(scan.gallery(name)) and "guess" in repr(scan)
+
+    adjusted = ms.scan_shortcuts(cohort, image_size=32, adjust_for="clinic", seed=1)
+    after = adjusted.findings.set_index("name")
+    assert len(matching(adjusted, tag)) and "clinic" not in after.index and "alike in clinic" in repr(adjusted)
+    assert after.p_linked["brightness"] > 1e-3 > findings.p_linked["brightness"]
+    assert after.label_auc["dx_type"] == findings.label_auc["dx_type"]
+
+    scan.rename({name: "=tag"}).save(tmp_path)
+    assert "=tag" in ms.with_findings(cohort, tmp_path).attributes
+    assert "=tag" in json.loads((tmp_path / "summary.json").read_text("utf-8"))["causes"]
+
+
 @pytest.mark.usefixtures("few_patterns", "honest_steps")
 def test_with_no_data_the_report_scans_the_phantom(run_cells, tmp_path):
-    summary = run_cells("shortcut_scan", patients=120, association=3, image_size=32, n_galleries=0)
-    assert summary["cohort"]["synthetic"] and "age" in [one["name"] for one in summary["flagged"]]
+    summary = run_cells("shortcut_scan", patients=120, association=3, image_size=32, n_galleries=0, rename="age=years")
+    assert summary["cohort"]["synthetic"] and "years" in summary["causes"]
     assert "Synthetic data" in (tmp_path / "out/report.html").read_text("utf-8")
 
 
@@ -158,8 +211,10 @@ def test_a_model_that_reads_a_tag_is_caught_where_the_tag_is_not_linked(planted)
     scan = ms.scan_shortcuts(cohort, model := reads(20, 3), **how)
     found = matching(scan, planted[1]).iloc[0]
     assert found.used and not found.linked and scan.summary["model"] == "yours"
+    assert found.shown and "Shown by experiment: " + found["name"] in str(scan.sections[0])
     assert "every patient was taken as held out" in str(scan.sections[0])
-    assert "Was your model read rightly?" in scan.to_html()
+    assert "Was your model read rightly?" in (page := scan.to_html()) and "Before and after" in page
+    assert "Before and after" not in scan.to_html(shareable=True)
     audit = eval(next_command(scan), {"ms": ms, "scan": scan, "model": model})
     assert (audit.summary["verdict"], audit.summary["attribute"]["name"]) == ("shortcut", found["name"])
 
@@ -203,13 +258,14 @@ def test_another_reports_data_check_mentions_a_strong_column(planted):
     table = pd.read_csv(planted[0]).assign(tagged=planted[1])
     cohort = ms.Cohort.from_table(table, label="my dx", attributes=[WARD], root=planted[0].parent)
     notes = ms.audit_cohort(cohort, WARD, image_size=64, **QUICK).summary["cohort"]["notes"]
-    assert [note for note in notes if "may be a shortcut: the column tagged (AUC" in note and "weight" not in note]
+    assert [note for note in notes if "may be a shortcut: the column tagged." in note and "weight" not in note]
 
 
 def test_a_mistake_is_refused_before_the_scan(planted, capsys, tmp_path):
     for wrong, message in [
         ("--task dx", "my dx, diagnosis code"),
         ("--task label --checkpoint no.pt", "no checkpoint"),
+        ("--task label --rename ruler", "has no new name"),
     ]:
         with pytest.raises(SystemExit, match="2"):
             cli.main(["scan", str(planted[0]), "--out-dir", str(tmp_path), *wrong.split()])

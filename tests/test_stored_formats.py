@@ -90,3 +90,10 @@ def test_an_old_model_scores_new_images_and_says_what_it_lacks(tmp_path, capsys)
     assert list(written) == ["image", "predicted", "p_0", "p_1"] and "cannot flag" in capsys.readouterr().out
     with pytest.raises(ms.InputError, match="no calibration"):
         ms.load_model(old).with_threshold(0.95)
+
+
+def test_a_saved_scan_measures_its_findings_as_it_did():
+    then, paths = pd.read_csv(STORED / "scan_1/expected.csv"), sorted(STORED.glob("scan_1/*.jpg"))
+    cohort = ms.Cohort.from_table(pd.DataFrame({"image": paths, "label": [0, 1] * 3}))
+    now = ms.with_findings(cohort, STORED / "scan_1", list(then)).table[list(then)]
+    np.testing.assert_allclose(now, then, atol=0.25)  # standard deviations; processors round features differently

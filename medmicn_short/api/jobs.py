@@ -29,8 +29,8 @@ from medmicn_short.api.options import (
     FAIRNESS_STEPS,
     FINAL_STEP,
     FOLD_STEPS,
-    STRESS_STEPS,
     PLAIN_STEP,
+    STRESS_STEPS,
     TRAINING_STEPS,
     ClassifierConfig,
     FairnessConfig,
@@ -39,7 +39,6 @@ from medmicn_short.api.options import (
     ScanConfig,
     StressConfig,
     labelling_steps,
-    scan_steps,
 )
 from medmicn_short.api.sources import (
     DataConfig,
@@ -48,6 +47,7 @@ from medmicn_short.api.sources import (
     dataset_name,
     findings_and_columns,
     is_small_file,
+    with_findings,
 )
 from ..concepts.sets import ConceptSet, load_concept_set, shipped_set_for
 from ..core.errors import InputError, normalise_name, validate_choice
@@ -55,7 +55,7 @@ from ..core.files import check_writable, safekeeping
 from ..core.options import NameList, RunConfig, option
 from ..core.progress import begin, plan
 from ..data.cohort import Cohort, class_titles
-from ..data.extra_tables import read_score_table, with_findings, with_test_table
+from ..data.extra_tables import read_score_table, with_test_table
 from medmicn_short.short.options import (
     DEFAULT_AUDIT,
     EVERY_COLUMN,
@@ -282,19 +282,22 @@ class ShortcutScan(ScanConfig, _CheckpointJob):
     first = ("table", "task", "checkpoint")
     unlisted = {"scan_dir", "mask", "boxes"}
 
+    rename: NameList = option(None, "question", "Your own names for an earlier scan's findings, as `pattern 3=ruler`.")
     out_dir: str = out_dir_option("results/shortcut_scan")
 
     @model_validator(mode="after")
     def _check_scan(self) -> Self:
         if self.scan_dir:
             raise InputError("`scan_dir` is for the other reports. A scan writes to `out_dir`.")
+        if wrong := [one for one in self.rename or [] if "=" not in one]:
+            raise InputError(f"In `rename`, '{wrong[0]}' has no new name. Write it as `pattern 3=ruler`.")
         return self
 
     def wanted(self) -> list[str]:
         return [name for name in self.from_header or [] if normalise_name(name) != "patient"]
 
     def own_steps(self) -> Sequence[str]:
-        return scan_steps(own=bool(self.checkpoint))
+        return self.scan_steps(own=bool(self.checkpoint))
 
     def work(self, cohort: Cohort, place: Path) -> "Result":
         from medmicn_short import scan_shortcuts
@@ -303,7 +306,7 @@ class ShortcutScan(ScanConfig, _CheckpointJob):
         if self.checkpoint:
             del options["backbone"]
             options["model"], options["weights"] = self.own_model()
-        return scan_shortcuts(cohort, **options)
+        return scan_shortcuts(cohort, **options).rename(dict(one.split("=", 1) for one in self.rename or []))
 
 # %% ../../nbs/api/jobs.ipynb #97ec199b
 class StressJob(StressConfig, _CheckpointJob):

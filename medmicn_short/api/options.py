@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FOLD_STEPS', 'FINAL_STEP', 'TRAINING_STEPS', 'PLAIN_STEP', 'EVALUATION_STEPS', 'FAIRNESS_STEPS', 'STRESS_STEPS',
            'FoldsConfig', 'ClassifierConfig', 'LabellingConfig', 'labelling_steps', 'FairnessConfig', 'ScanConfig',
-           'scan_steps', 'StressConfig']
+           'StressConfig']
 
 # %% ../../nbs/api/options.ipynb #d3e50d15
 from typing import Self
@@ -165,13 +165,25 @@ FAIRNESS_STEPS = ("Comparing the groups", "Testing each attribute")
 class ScanConfig(BackboneConfig):
     """The options of a scan."""
 
-    n_galleries: int = option(6, "question", "How many findings get a gallery of images on the page.", ge=0, le=50)
+    adjust_for: NameList = option(
+        None,
+        "question",
+        "Columns or findings to adjust for. Images are compared only with others that are alike in these.",
+    )
+    n_galleries: int = option(6, "question", "How many causes get a gallery of images on the page.", ge=0, le=50)
+    vlm: str | None = option(
+        None, "question", "A model that guesses names for patterns, such as `google/siglip-base-patch16-224` (800 MB)."
+    )
+    threshold: float | None = option(
+        None, "own model", "Your clinical threshold, at which the experiments count the decisions that change."
+    )
+    experiments: bool = option(True, "own model", "Whether to edit images, to prove that it reads a cause.")
 
-
-def scan_steps(own: bool) -> list[str]:
-    """The steps' titles, with or without the user's `own` model."""
-    always = ["Measuring every image", "Finding and testing patterns", "Trying to cheat", "Looking for duplicates"]
-    return ["Running your model", *always] if own else always
+    def scan_steps(self, own: bool) -> list[str]:
+        """The steps' titles, with or without the user's `own` model."""
+        always = ["Measuring every image", "Finding and testing patterns", "Trying to cheat", "Looking for duplicates"]
+        steps = {"Running your model": own, **dict.fromkeys(always, True), "Experimenting": own and self.experiments}
+        return [title for title, taken in (steps | {"Naming patterns": self.vlm}).items() if taken]
 
 # %% ../../nbs/api/options.ipynb #7f404652
 class StressConfig(RunConfig):

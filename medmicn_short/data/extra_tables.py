@@ -4,9 +4,8 @@
 
 # %% auto #0
 __all__ = ['RECORD_FORMAT', 'FIRST_FLAGGED', 'match_images', 'mark_automatic', 'with_concept_labels', 'with_only_concepts',
-           'with_test_table', 'proposed_caution', 'add_findings', 'saved_findings', 'with_findings', 'as_features',
-           'well_one', 'match_classes', 'as_scores', 'get_name', 'array_cohort', 'named_columns', 'scored_cohort',
-           'read_score_table', 'list_images']
+           'with_test_table', 'proposed_caution', 'add_findings', 'as_features', 'well_one', 'match_classes',
+           'as_scores', 'get_name', 'array_cohort', 'named_columns', 'scored_cohort', 'read_score_table', 'list_images']
 
 # %% ../../nbs/data/extra_tables.ipynb #1929eb57
 import json
@@ -22,7 +21,7 @@ import pandas as pd
 from scipy.special import softmax
 
 from ..core.errors import InputError, counted, format_list, naming_errors, normalise_name, validate_choice
-from ..core.files import MANIFEST, digest, named_copy, private_folder, read_manifest, unquote, write_json
+from ..core.files import digest, named_copy, write_json
 from medmicn_short.data.cohort import (
     Cohort,
     Roles,
@@ -37,13 +36,12 @@ from medmicn_short.data.cohort import (
 from .masks import MaskSpec, files_under, is_image, locate_images, locate_masks, name_key
 from .pixels import choose_scaling
 from .splits import leaked_copies
-from .tables import array_cells, file_rows, find_column, name_columns, read_cells, read_table
+from .tables import array_cells, find_column, name_columns, read_table
 from medmicn_short.data.values import (
     bad_cells,
     is_missing,
     one_spelling,
     order_classes,
-    parse_attribute,
     parse_scores,
     patient_key,
 )
@@ -227,65 +225,24 @@ def proposed_caution(names: Sequence[str]) -> str:
     )
 
 
-def add_findings(cohort: Cohort, values: pd.DataFrame) -> Cohort:
+FIRST_FLAGGED = 10  # how many findings become attributes, if none is named
+
+
+def add_findings(
+    cohort: Cohort, values: pd.DataFrame, places: Mapping[str, pd.DataFrame] | None = None, same_patients: bool = True
+) -> Cohort:
     """`cohort` with the columns of `values` (n_images, k) as attributes. One that it has already is kept as it is."""
+    proposed = list(values) if same_patients else []
     new = values.drop(columns=list(cohort.attributes), errors="ignore").set_axis(cohort.table.index)
     new = new.astype(dict.fromkeys(new.select_dtypes("category"), object))
     return replace(
         cohort,
         table=add_columns(cohort.table, [new]),
         attributes=(*cohort.attributes, *new),
-        proposed=tuple(dict.fromkeys([*cohort.proposed, *values])),
-        notes=(*cohort.notes, proposed_caution(list(values))) if len(values.columns) else cohort.notes,
+        proposed=tuple(dict.fromkeys([*cohort.proposed, *proposed])),
+        places={**cohort.places, **(places or {})},
+        notes=(*cohort.notes, proposed_caution(proposed)) if proposed else cohort.notes,
     )
-
-# %% ../../nbs/data/extra_tables.ipynb #a402764c
-def _values_file(scan_dir: str | Path) -> Path:
-    folder = Path(scan_dir).expanduser()
-    path = (private_folder(folder) if read_manifest(folder / MANIFEST).shareable else folder) / "values.csv"
-    if not path.is_file():
-        raise InputError(f"There is no {path}. Give the folder that a scan wrote as `scan_dir`.")
-    return path
-
-
-def saved_findings(scan_dir: str | Path, names: Sequence[str]) -> list[str]:
-    """Those of `names` whose values the scan in `scan_dir` saved."""
-    saved = {normalise_name(unquote(name)) for name in file_rows(_values_file(scan_dir), ["image"], 2)[0][1:]}
-    return [name for name in names if normalise_name(name) in saved]
-
-
-FIRST_FLAGGED = 10
-
-
-def _flagged(scan_dir: str | Path, taken: Sequence[str] = ()) -> list[str]:
-    findings = read_cells(Path(scan_dir) / "findings.csv", ["name", "flagged"])
-    return findings.name[(findings.flagged == "True") & ~findings.name.isin(taken)].tolist()[:FIRST_FLAGGED]
-
-# %% ../../nbs/data/extra_tables.ipynb #42cc8e73
-def with_findings(cohort: Cohort, scan_dir: str | Path, names: str | Sequence[str] | None = None) -> Cohort:
-    """A copy of `cohort` in which findings of a saved scan are attributes.
-
-    Parameters
-    ----------
-    cohort : Cohort
-        The images that were scanned, or some of them. An image that was not scanned has unknown values.
-    scan_dir : str or Path
-        The folder that the scan wrote.
-    names : str or list of str, optional
-        Which findings. By default, the first ten that the scan flagged, but for the cohort's concepts.
-    """
-    cells = read_table(path := _values_file(scan_dir), ["image"])
-    asked = _flagged(scan_dir, cohort.concepts) if names is None else [names] if isinstance(names, str) else names
-    chosen = dict.fromkeys(validate_choice("finding", name, cells.columns.drop("image")) for name in asked)
-    with naming_errors(path):
-        paths = match_images(cells.image, cohort)
-        if paths.isna().all():
-            raise InputError("none of its images is in this cohort. Scan this cohort first.")
-        cells = cells.set_axis(paths)[paths.notna().to_numpy() & ~paths.duplicated().to_numpy()]
-        cells = cells.reindex(cohort.table.image).fillna("").set_axis(cohort.table.index)
-        parsed = {name: parse_attribute(cells[name]) for name in chosen}
-    cohort = replace(cohort, notes=(*cohort.notes, *(note for _, notes in parsed.values() for note in notes)))
-    return add_findings(cohort, pd.DataFrame({name: values for name, (values, _) in parsed.items()}, cells.index))
 
 # %% ../../nbs/data/extra_tables.ipynb #2bc2bae1
 def _as_numbers(values: Any, name: str, dtype: str) -> np.ndarray:

@@ -19,7 +19,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier
 from ..data.cohort import Cohort
 from ..data.splits import deal_patients
 from ..metrics.intervals import auc_interval
-from .candidates import THUMBNAIL, Candidates
+from .candidates import QUANTILES, THUMBNAIL, Candidates
 
 # %% ../../nbs/scan/checks.ipynb #faf0b4c4
 BORDER = 3
@@ -82,7 +82,7 @@ def cheating_baselines(
         (the 95% interval), and the images and patients scored. If those are all of one class, the AUC is NaN.
     """
     non_visual = [name for name, source in candidates.sources.items() if source != "image"]
-    red, *others = np.split(candidates.quantiles, 3, 1)
+    red, *others = np.split(candidates.tones[:, : 3 * QUANTILES], 3, 1)
     evidence = {
         "table, headers and files": candidates.values[non_visual],
         "shuffled pixels": pd.DataFrame(np.hstack([red, *(colour - red for colour in others)])),
