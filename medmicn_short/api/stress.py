@@ -7,7 +7,7 @@ __all__ = ['StressTest', 'stress_test']
 
 # %% ../../nbs/api/stress.ipynb #ddb2600d
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -35,7 +35,7 @@ from ..core.options import with_options
 from ..core.progress import begin, plan
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
-from ..data.edits import EDITS, Edit
+from ..data.edits import name_edits
 from ..data.values import Attribute, usual_kind
 from ..metrics.intervals import Estimate, auc_interval
 from ..metrics.predictions import Predictions, Targets
@@ -114,18 +114,10 @@ class StressTest(Result):
 def _as_edits(given: Any, attribute: str | None) -> Edits:
     if given is None:
         return "all"
-    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else given
-    pairs = given.items() if isinstance(given, Mapping) else [(getattr(one, "__name__", one), one) for one in listed]
-    edits: dict[str, Edit | None] = {}
-    for name, edit in pairs:
-        if callable(edit):
-            if (name := name if isinstance(name, str) else type(edit).__name__) in edits:
-                raise InputError(f"Two edits are called {name}. Give `edits` as a dict, from your names to functions.")
-            edits[name] = edit
-        elif (name := validate_choice("edit", str(name if edit is None else edit), [*EDITS, "look"])) != "look":
-            edits[name] = None
-        elif not attribute:
+    if (edits := name_edits(given)).get("look", ...) is None:  # an attribute's looks are always tried
+        if not attribute:
             raise InputError("The edit `look` gives images the look of a group. Name its column as `attribute`.")
+        del edits["look"]
     if not (edits or attribute):
         raise InputError("There is no edit to try. Leave `edits` out for all the built-in ones.")
     return edits

@@ -193,15 +193,9 @@ def recolour(image: Image.Image, colour: np.ndarray) -> Image.Image:
 def transplant(image: Image.Image, donor: Image.Image, box: Sequence[float] | np.ndarray) -> Image.Image:
     """`image` with a patch of `donor`, in and around `box`: its left, top, right and bottom, as fractions."""
     low, high = np.reshape(box, (2, 2))
-    start, end = (
-        ((edge).clip(0, 1) * image.size).round().astype(int)
-        for edge in (1.6 * low - 0.6 * high, 1.6 * high - 0.6 * low)
-    )
-    x, y = (
-        np.abs((np.arange(start[axis], end[axis]) + 0.5) / image.size[axis] - (low + high)[axis] / 2)
-        / (high - low)[axis]
-        for axis in (0, 1)
-    )
+    centre, side = (low + high) / 2 * image.size, (high - low) * image.size
+    start, end = (centre + np.outer([-1.1, 1.1], side)).clip(0, image.size).round().astype(int)
+    x, y = (np.abs(np.arange(start[axis], end[axis]) + 0.5 - centre[axis]) / side[axis] for axis in (0, 1))
     weight = np.outer(*(np.interp(distance, [0.85, 1.1], [1, 0]) for distance in (y, x)))[..., None]
     place, donor = (*start.tolist(), *end.tolist()), donor.convert(image.mode).resize(image.size)
     under, patch = (np.atleast_3d(np.asarray(one.crop(place), "float32")) for one in (image, donor))
@@ -217,8 +211,7 @@ def wipe(image: Image.Image, edited: Image.Image) -> Image.Image:
     """`image` without what `edited` covers. It is `edited` itself if that changed over half, or has another size."""
     if edited.size != image.size:
         return edited
-    covered = ImageChops.difference(image.convert(edited.mode), edited).point(lambda level: 255 * (level > 0))
-    covered = covered.convert("L").point(lambda level: 255 * (level > 0))
+    covered = _look_up(ImageChops.difference(image.convert(edited.mode), edited).convert("L"), 255 * _LEVELS)
     if (hidden := np.asarray(_shrunk(covered, 64)) > 0).mean() > 0.5:
         return edited
     nearest = distance_transform_edt(hidden, return_distances=False, return_indices=True)

@@ -347,7 +347,8 @@ def check_model(
     check = check_scores(cohort, targets, scores, seen, questions, threshold=threshold, prepared=True, **options)
     name, test = targets.attribute.name, targets.split == "test"
     if name in cohort.places or not is_trait(name):
-        tried = attribute_arguments(cohort, name, test) | {"seed": options.get("seed", 0), "device": device}
+        tried = attribute_arguments(cohort, name, test)
+        tried |= {"seed": options.get("seed", 0), "device": device}
         if groups := targets.attribute.groups:  # numbers too, if the user took them as groups
             tried["attributes"] = pd.DataFrame({name: np.array(groups)[targets.attribute.values[test]]})
         found = run_experiments(own, cohort.table[test], scores[test], cohort.classes, check.threshold, **tried)
