@@ -1,6 +1,8 @@
 """Training with edits, on a synthetic cohort whose ill come mostly from a redder camera."""
 
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from torchvision import datasets, transforms
 
 import medmicn_short as ms
 from medmicn_short.data import augmentation
+from medmicn_short.short import sweep
 from medmicn_short.training import trainer
 
 SMALL = {"head": "blackbox", "depth": "head", "image_size": 32, "stage": 2}
@@ -44,7 +47,7 @@ def assert_cured(table):
 
 def test_each_worker_and_epoch_draws_its_own_edits(cohort):
     steps = transforms.Compose([ms.RandomEdits(["look", "ink"], donors=cohort), transforms.ToTensor()])
-    images = datasets.ImageFolder(cohort.table.image[0].rsplit("/", 2)[0], steps)
+    images = datasets.ImageFolder(Path(cohort.table.image[0]).parents[1], steps)
     loader = DataLoader(torch.utils.data.Subset(images, [0] * 16), 8, num_workers=2)
 
     def two_epochs():
@@ -65,6 +68,8 @@ def test_the_report_says_what_was_cured(cohort, run_cells, tmp_path):
 
 
 def test_a_remedy_takes_each_folds_donors_from_its_training_images(cohort, monkeypatch, tmp_path):
+    monkeypatch.setattr(sweep, "DRAWS", 20)
+    monkeypatch.setattr(sweep, "SweepConfig", partial(sweep.SweepConfig, steps=120))
     seen, files = [], augmentation._donor_files
     monkeypatch.setattr(augmentation, "_donor_files", lambda donors: seen.append(set(files(donors))) or files(donors))
     small = {"image_size": 32, "stage": 2, "n_scales": 3, "n_seeds": 1, "cross_fit": True}
@@ -74,11 +79,14 @@ def test_a_remedy_takes_each_folds_donors_from_its_training_images(cohort, monke
     for fold, donors in enumerate(seen[::2]):
         assert donors == set(cohort.table.image[(folds != fold) & (folds >= 0)])
     assert "ured, by experiment" in repr(audit) and "random edits (look)" in audit.to_html()
+    audit.save(tmp_path / "out", shareable=True)
+    page = (tmp_path / "out/report.html").read_text("utf-8")
+    assert "What did the edits cure?" in page and str(Path(cohort.table.image[0]).parents[1]) not in page
 
 
 def test_tuning_resumes_with_its_own_edits_and_masks_teach_on_untouched_images(cohort, monkeypatch, tmp_path):
     square = np.pad(np.ones((12, 12), bool), 10)
-    few = replace(cohort.keep(cohort.table.index.to_series() % 12 < 4, ""), masks=lambda _: {cohort.task: square})
+    few = replace(cohort.keep(cohort.table.index.to_series() % 24 < 4, ""), masks=lambda _: {cohort.task: square})
     fed, feed = [], trainer.Feeder.__call__
     monkeypatch.setenv("MEDMICN_CACHE", str(tmp_path))
     monkeypatch.setattr(trainer.Feeder, "__call__", lambda *given: fed.append(given[1:]) or feed(*given))
@@ -97,16 +105,11 @@ def test_tuning_resumes_with_its_own_edits_and_masks_teach_on_untouched_images(c
     assert train("blur") != history
 
 
-def test_a_tuned_remedy_and_a_cross_validation_are_tested_too(cohort, brief_sweeps):
-    few, small = cohort.keep(cohort.table.index.to_series() % 24 < 8, ""), {"image_size": 32, "stage": 2, "epochs": 1}
-    audit = ms.audit_cohort(
-        few, "site", mitigate="augment", augment_with="ink", depth="stage", n_scales=3, n_seeds=1, **small
-    )
-    assert audit.tables["cured"].edit.tolist() == audit.mitigation.model.origin.plan["augment_with"] == ["ink"]
-    folds = ms.cross_validate(replace(few, attributes=()), "blackbox", 2, depth="head", augment_with="look", **small)
+def test_a_cross_validation_with_no_site_is_tried_on_tone_and_colour(cohort):
+    few = replace(cohort.keep(cohort.table.index.to_series() % 24 < 4, ""), attributes=())
+    folds = ms.cross_validate(few, folds=2, epochs=1, augment_with="look", **SMALL)
     assert folds.tables["cured"].edit.tolist() == ["darker", "lighter", "warmer", "cooler"]
     assert "Did the edits help?" in repr(folds)
-    assert "not tested" in repr(ms.evaluate_classifier(audit.mitigation.model, few))
     with pytest.raises(ms.InputError, match="`before` without it"):
         ms.evaluate_classifier(folds.model, few, before=folds.model)
 

@@ -411,8 +411,8 @@ class TrainMicn(FoldsConfig, ClassifierConfig, Job):
         if not self.augment_with:
             return evaluate_classifier(model, cohort)
         begin(PLAIN_STEP, bar=False)
-        plain = train_classifier(cohort, **self.arguments_of(train_classifier) | {"augment_with": None})
-        return evaluate_classifier(model, cohort, before=plain)
+        plain: dict[str, Any] = self.arguments_of(train_classifier) | {"augment_with": None}
+        return evaluate_classifier(model, cohort, before=train_classifier(cohort, **plain))
 
 # %% ../../nbs/api/jobs.ipynb #d3c7a229
 _ASKING = "Asking the language model"
