@@ -92,6 +92,8 @@ def rank_effects(effects: pd.DataFrame) -> list[dict[Any, Any]]:
 def curing_command(rows: Sequence[dict[str, Any]]) -> Command:
     """The transform that makes the edits of these rows at random."""
     names = list(dict.fromkeys(row["attribute" if row["edit"] == "transplant" else "edit"] for row in rows))
+    if "look" in names:  # it changes the tone and the colour already
+        names = ["look", *(name for name in names if name not in ("look", "darker", "lighter", "warmer", "cooler"))]
     if all(isinstance(row["group"], str) or row["edit"] in EDITS for row in rows):
         return Command(f"ms.RandomEdits({names}, donors=training_cohort)")
     return Command("ms.RandomEdits(edits, donors=training_cohort)")
