@@ -213,7 +213,7 @@ def _experiment(scan: Scan, own: ModelAdapter, scores: np.ndarray, config: ScanC
         (causes.source == "column") & ~causes.name.map(is_trait).astype(bool)
     )
     grouped = [name for name in causes.name[recorded] if usual_kind(scan.values[name]) == "categorical"]
-    drawn = causes[causes.name.isin([*grouped, *locate_findings(cohort, causes, scan.places)])]
+    drawn = causes[causes.name.isin([*grouped, *scan.places, *locate_findings(cohort, causes, scan.places)])]
     if scan.stopped or (drawn.empty and not edits):
         return scan
     table, threshold = cohort.table[test], own.threshold if config.threshold is None else config.threshold
@@ -221,15 +221,19 @@ def _experiment(scan: Scan, own: ModelAdapter, scores: np.ndarray, config: ScanC
         targets = label_targets((table.label == cohort.classes[1]).to_numpy(), table.patient.to_numpy())
         threshold = model_threshold(scores[test, 1], targets, threshold)[0]
     columns = {one.name: _commonest(scan.values[one.name][test], one.used_group) for one in drawn.itertuples()}
+    marks = {f"the mark of {name}": name for name in columns if name in scan.places}
+    looks = {name: values for name, values in columns.items() if name in grouped or name not in scan.places}
     effects, examples = run_experiments(
         *(own, table, scores[test], cohort.classes, threshold),
         edits=dict.fromkeys(edits),
-        attributes=pd.DataFrame(columns).reset_index(drop=True),
-        places={name: boxes[test] for name, boxes in scan.places.items()},
+        attributes=pd.DataFrame(looks | {key: columns[name] for key, name in marks.items()}).reset_index(drop=True),
+        places={key: scan.places[name][test] for key, name in marks.items()},
         seed=config.seed,
         device=pick_device(config.device),
     )
-    effects["attribute"] = effects.edit.map(edits).astype(object).where(effects.group.isna(), effects.attribute)
+    effects["attribute"] = [
+        edits.get(edit) or marks.get(name, name) for edit, name in effects[["edit", "attribute"]].to_numpy()
+    ]
     proved = effects.matters & ~((effects.edit == "look") & (effects.explained < 0))
     shown = proved[effects["shift"].notna()].groupby(effects.attribute).any()
     findings = scan.findings.assign(shown=scan.findings.name.map(shown).astype("boolean"))
@@ -283,7 +287,11 @@ def _scan(cohort: Cohort, own: ModelAdapter | None, config: ScanConfig, started:
         cohort,
         scanned,
         findings.astype({"shown": "boolean"}).join(hints, on="name"),
-        *(found[name] for name in ("values", "places", "patterns", "adjusted", "proposing")),
+        found["values"],
+        found["places"],
+        found["patterns"],
+        found["adjusted"],
+        found["proposing"],
         cheating,
         find_duplicates(scanned, candidates),
         candidates.set_aside,

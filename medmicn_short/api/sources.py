@@ -86,7 +86,7 @@ def with_findings(
         asked = listed.name[(listed.flagged == "True") & ~listed.name.isin(cohort.concepts)].tolist()[:FIRST_FLAGGED]
     chosen = list(dict.fromkeys(validate_choice("finding", name, saved) for name in asked))
     has_files = all(path.is_absolute() and path.is_file() for path in map(Path, cohort.table.image))
-    cells, places, notes = _saved_cells(cohort, _values_file(folder), has_files), {}, list(cohort.notes)
+    cells, places, notes = _saved_cells(cohort, _values_file(folder), has_files), None, list(cohort.notes)
     new, cells = cells.image.isna(), cells.reindex(columns=chosen).astype(object)
     if can_measure := has_files and (folder / "scan.json").is_file():
         from medmicn_short.scan.saved import measure_findings

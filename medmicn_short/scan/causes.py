@@ -53,7 +53,7 @@ def suspicion(findings: pd.DataFrame) -> np.ndarray:
     return np.select(sources, [((clumps / 0.65) ** 2).clip(0.1, 1), (1 + clumps) / 2], recorded)
 
 # %% ../../nbs/scan/causes.ipynb #9e61d18e
-RELATED, ADDS_LITTLE = 0.15, 0.1
+RELATED, ADDS_LITTLE = 0.15, 1 / 25
 
 
 def goes_with(explained: Explained, at: int, stronger: Sequence[Sequence[int]], patients: int) -> np.ndarray:
@@ -63,10 +63,12 @@ def goes_with(explained: Explained, at: int, stronger: Sequence[Sequence[int]], 
     return shares * (shares > np.maximum(RELATED**2, chance))
 
 
-def adds_little(explained: Explained, at: int, causes: list[int], outcomes: list[int], own: int, patients: int) -> bool:
+def adds_little(
+    explained: Explained, at: int, causes: list[int], outcomes: list[int], own: int, patients: int, h: float = 1.0
+) -> bool:
     """The second test. `outcomes` has a column for each class, and `own` is that of the finding's class."""
     added = explained([own], [*causes, at]) - explained([own], causes)
-    return bool(added < max(ADDS_LITTLE * explained(outcomes, causes).max(), 2 / patients))
+    return bool(added < max(ADDS_LITTLE * explained(outcomes, causes).max() / h**2, 2 / patients))
 
 # %% ../../nbs/scan/causes.ipynb #7654b8f0
 def find_causes(
@@ -110,7 +112,7 @@ def find_causes(
         scores = share_explained(np.c_[columns, np.nan_to_num(residuals)][scored], targets[scored], True)
         claims.append((scores, findings.used_class, used, targets[scored].patients))
         strength[used] += [
-            scores([outcomes[findings.used_class.iloc[at]]], [at])[0] ** 0.5 / 2 for at in np.flatnonzero(used)
+            scores([outcomes[findings.used_class.iloc[at]]], [at])[0] ** 0.5 / 2 for at in np.flatnonzero(used).tolist()
         ]
 
     order, cause, alike = (
@@ -124,8 +126,9 @@ def find_causes(
         stronger = above[h[above] >= 0.8 * h[at]]
         shares = goes_with(alike, at, [blocks[one] for one in stronger], patients)
         causes = [column for one in above[cause[above] == above] for column in blocks[one]]
+        weight = 1 if recorded[at] else h[at]
         if shares.any() and all(
-            adds_little(explained, at, causes, list(outcomes.values()), outcomes[about.iloc[at]], tested)
+            adds_little(explained, at, causes, list(outcomes.values()), outcomes[about.iloc[at]], tested, weight)
             for explained, about, made, tested in claims
             if made[at]
         ):

@@ -21,7 +21,7 @@ from ..core.files import file_digest, write_json
 from ..core.settings import pick_device
 from ..data.cohort import Cohort
 from ..models.backbones import Backbone, BackboneSpec
-from .candidates import OF_LOOK, gather_candidates
+from .candidates import OF_LOOK, gather_candidates, names_acquisition
 from .patterns import Pattern, cell_boxes, measure_patterns
 from ..training.features import weights_digest
 from ..training.saving import name_backbone
@@ -104,7 +104,8 @@ def _backbone(saved: _Manifest, cohort: Cohort) -> Backbone:
 def locate_findings(cohort: Cohort, findings: pd.DataFrame, boxes: Mapping[str, np.ndarray]) -> dict[str, pd.DataFrame]:
     """`Cohort.places` for those of `findings` that an experiment can draw. `boxes` (n, 4) are of the local ones."""
     whole = (findings.source == "pattern") | ((findings.source == "image") & findings.found_as.isin(OF_LOOK))
-    local = {name: pd.DataFrame(boxes[name], cohort.table.image) for name in findings.name if name in boxes}
+    marks = findings.name[~findings.found_as.map(names_acquisition).astype(bool)]  # a site is more than its tag
+    local = {name: pd.DataFrame(boxes[name], cohort.table.image) for name in marks if name in boxes}
     return {name: pd.DataFrame() for name in findings.name[whole]} | local
 
 
