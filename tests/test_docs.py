@@ -300,6 +300,11 @@ def check_classifier(made):
     assert "cross-validated" in Path("my_model/model_card.html").read_text(encoding="utf-8")
 
 
+def check_discovery(made):
+    assert summary_in("discovered")["model"]["discovered"] and "dinov2" in made.model.network.backbone.spec.name
+    assert ms.load_model("cured_model").concepts == ("dark rim", *made.model.concepts[2:])
+
+
 def check_concepts(made):
     assert list(made.model.concept_scores(made.paths)) == ["ulcer"]
     assert len(made.labelling.labels) == len(made.rows)

@@ -104,7 +104,7 @@ def test_a_small_group_that_is_a_number_is_not_named(tmp_path, clinic):
 
 
 @pytest.mark.usefixtures("brief_sweeps", "few_patterns", "blank_figures")
-@pytest.mark.parametrize("kind", ["sweep", "scan", "classifier", "stress"])
+@pytest.mark.parametrize("kind", ["sweep", "scan", "classifier", "discovered", "stress"])
 def test_no_report_on_images_names_a_patient(tmp_path, kind):
     table = ms.load_cohort("phantom", patients=120).table
     rank = (table.label + table.age.astype(str)).rank(method="first").astype(int) - 1
@@ -117,6 +117,9 @@ def test_no_report_on_images_names_a_patient(tmp_path, kind):
         "stress": lambda: ms.stress_test(lambda x: x.mean((1, 2, 3)), cohort, "hospital_number", ["ink"], image_size=8),
         "scan": lambda: ms.scan_shortcuts(cohort, image_size=32),
         "classifier": lambda: ms.evaluate_classifier(ms.train_classifier(cohort, **SMALL), cohort),
+        "discovered": lambda: ms.evaluate_classifier(
+            ms.train_classifier(cohort, backbone="resnet18", n_concepts=2, **SMALL), cohort
+        ),
     }
     reports[kind]().save(tmp_path / "out", shareable=True)
     assert not found_in(tmp_path / "out", set(table.hospital_number))

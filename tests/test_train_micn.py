@@ -73,8 +73,3 @@ def test_own_table_with_gaps_and_soft_labels(classifier_run):
     done = subprocess.run(command, cwd=classifier_run, env=os.environ | bare, capture_output=True, text=True)
     assert done.stdout.split() == written.predicted.tolist(), done.stderr
     assert "hf download timm/resnet18.a1_in1k" in done.stderr
-
-
-def test_a_data_set_without_concepts_is_refused(shared):
-    with pytest.raises(ms.InputError, match="label_concepts"):
-        ms.train_classifier(ms.load_cohort("covid_ct", shared / "data/covid_ct"))

@@ -13,6 +13,7 @@ import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
@@ -22,7 +23,7 @@ import torch
 from torch import Tensor
 
 from ..audit.cure import measure_cure
-from ..core.errors import InputError, counted, format_list, validate_choice
+from ..core.errors import InputError, counted, format_list, normalise_name, validate_choice
 from ..core.files import file_digest, set_aside, write_csv, write_text
 from ..core.progress import track
 from ..core.settings import pick_device
@@ -31,7 +32,7 @@ from ..data.cohort import Cohort
 from ..data.images import with_choices
 from ..data.pixels import PixelScaling, Window, scaling_for_model
 from ..explain.evaluation import tabulate_predictions
-from ..explain.rules import RULE_COLUMNS
+from ..explain.rules import RULE_COLUMNS, parse_rule, rule_text
 from ..metrics.risks import Calibration, OperatingPoint
 from ..models.adapters import ModelAdapter
 from ..models.backbones import Backbone
@@ -44,6 +45,7 @@ from ..report.classifier import ModelCard, readable_rules
 from ..report.page import page_html
 from ..report.sweep import is_trait
 from ..report.words import render, say
+from ..training.features import patch_features
 from medmicn_short.training.saving import (
     ModelMetadata,
     RiskRecord,
@@ -109,6 +111,24 @@ class Classifier:
     def concepts(self) -> tuple[str, ...]:
         """The concepts' names. A black box has none."""
         return self.network.design.concepts
+
+    @property
+    def discovered(self) -> pd.DataFrame:
+        """A row per discovered concept, the most influential first.
+
+        It has the concept, its lasting `number`, the `class` where it is commonest, its `influence` on the log odds,
+        and its `recurrence`, the share of three seeds that found it.
+        """
+        table = pd.DataFrame(self.origin.discovered, columns=["number", "class", "influence", "recurrence"])
+        table = table.iloc[: len(self.concepts)].astype({"recurrence": float})
+        table.insert(0, "concept", self.concepts[: len(table)])
+        return table.sort_values("influence", ascending=False, kind="stable", ignore_index=True)
+
+    @property
+    def concept_checks(self) -> pd.DataFrame:
+        """Each named concept's AUC on held-out marks, within classes, and whether it passed and may decide."""
+        columns = ["concept", "marks", "within", "auc", "low", "high", "control", "passed"]
+        return pd.DataFrame(self.origin.concept_checks, columns=columns)
 
     @property
     def scaling(self) -> PixelScaling:
@@ -193,6 +213,16 @@ class Classifier:
         scores = self._infer(paths, None, warn=False).concepts
         return pd.DataFrame(scores.cpu().double().numpy(), _index(paths), list(self.concepts))
 
+    def concept_maps(self, paths: Paths) -> np.ndarray:
+        """Discovered concepts' log odds in each patch that the model sees: (n_images, n_concepts, height, width).
+
+        A concept's score is the sigmoid of the mean of its 6 highest, or of one in 16 on a grid under 9 × 9.
+        """
+        self.find_concepts([])
+        network, patches = self.network, patch_features(list_paths(paths), self.network.backbone)
+        maps = [network.detector_neck.maps(part.to(network.device)).detach().cpu() for part in patches.split(64)]
+        return torch.cat(maps).numpy()
+
     def explain(self, path: str | Path, concepts: Corrections = None) -> Explanation:
         """Why the model says what it does about one image.
 
@@ -225,6 +255,70 @@ class Classifier:
             warnings.warn(say("card.too_few", risks.operating_point), stacklevel=2)
         return self._remembering(risks=risks)
 
+    def without(self, concepts: str | Iterable[str], cohort: Cohort) -> "Classifier":
+        """A model that does without these discovered concepts. This one is not changed.
+
+        The other concepts keep their names and scores. The head is refitted on images that are weighted so that the
+        struck concepts say nothing of the class, and any concept that closely follows one of them is set aside.
+
+        Parameters
+        ----------
+        concepts : str or sequence of str
+            Their names, such as "concept 3". A concept that was renamed still answers to its number.
+        cohort : Cohort
+            The one that the model was trained on.
+        """
+        from medmicn_short.api.training import refit
+
+        return refit(self, cohort, [concepts] if isinstance(concepts, str) else list(concepts))
+
+    def renamed(self, names: Mapping[str, str]) -> Self:
+        """The same model, with new names for some discovered concepts, such as `{"concept 3": "vacuoles"}`."""
+        new = {
+            old: " ".join(str(name).split())
+            for old, name in zip(self.find_concepts(names), names.values(), strict=True)
+        }
+        self.check_new_names(new.values(), list(new))
+        return self.with_names(new)
+
+    def find_concepts(self, names: Iterable[str]) -> list[str]:
+        """The present names of the discovered concepts that go by these names or numbers, struck out or not."""
+        if not self.network.design.discovered:
+            raise InputError(
+                "This model's concepts were not discovered. To do without one, or to rename it, change the cohort's "
+                "`concepts` and train again."
+            )
+        known = {name: name for name in self._numbered().values()} | self._numbered()
+        return [known[validate_choice("concept", name, known)] for name in names]
+
+    def check_new_names(self, names: Iterable[str], replacing: Sequence[str] = ()) -> None:
+        """Refuse names that could be mistaken. They take the places of those in `replacing`, or are further ones."""
+        own = {name: normalise_name(number) for number, name in self._numbered().items()}
+        taken = {normalise_name(name) for name in own if name not in replacing}
+        for name, old in zip_longest(names, replacing):
+            if not (key := normalise_name(name)) or re.search(r"[\[\]]", name):
+                raise InputError(f"'{name}' cannot name a concept. Give some words, with no square brackets.")
+            if key in taken or (re.fullmatch(r"concept_?\d+", key) and key != own.get(old)):
+                raise InputError(f"The name '{name}' is taken, or is kept for another concept. Choose another.")
+            taken.add(key)
+
+    def with_names(self, new: Mapping[str, str]) -> Self:
+        """`renamed`, from present names, with no checks."""
+        old = self.network.design
+        fields: dict[str, Any] = {
+            field: tuple(new.get(name, name) for name in getattr(old, field))
+            for field in ("concepts", "struck", "set_aside")
+        }
+
+        def rewritten(row: dict[str, Any]) -> dict[str, Any]:
+            if "rule" in row:
+                return row | {"rule": rule_text(parse_rule(row["class"], row["rule"], old)[1], fields["concepts"])}
+            return row | {"concept": new.get(row["concept"], row["concept"])}
+
+        tables = ("rules", "rule_evidence", "concept_checks")
+        records = {table: list(map(rewritten, getattr(self.origin, table))) for table in tables}
+        return replace(self._remembering(**records), network=self.network.changed(replace(old, **fields)))
+
     def forget_identifiers(self) -> Self:
         """The same model, knowing its training patients by their images alone."""
         record = self.origin.patients
@@ -239,6 +333,10 @@ class Classifier:
         kind = f"{self.network.design.head} head on {self.network.backbone.spec.name}"
         size = f"{len(self.classes)} classes, {len(self.concepts)} concepts"
         return "\n".join([f"Classifier ({kind}): {size}, trained on {self.origin.dataset}", *self.origin.notes])
+
+    def _numbered(self) -> dict[str, str]:
+        names = (*self.concepts, *self.network.design.struck)
+        return {f"concept {row['number']}": name for row, name in zip(self.origin.discovered, names, strict=True)}
 
     def _remembering(self, **metadata: Any) -> Self:
         return replace(self, origin=self.origin.model_copy(update=metadata))
@@ -263,10 +361,9 @@ class Classifier:
 # %% ../../nbs/api/classifier.ipynb #e7dd53d0
 def _rescaled(model: Classifier, scaling: PixelScaling) -> Classifier:
     """`model` with another scaling. The two share their weights."""
-    network, backbone = copy.copy(model.network), copy.copy(model.network.backbone)
+    backbone = copy.copy(model.network.backbone)
     backbone.spec = replace(backbone.spec, scaling=scaling)
-    network._modules = {**network._modules, "backbone": backbone}
-    return Classifier(network, model.origin)
+    return Classifier(model.network.changed(backbone=backbone), model.origin)
 
 
 def reading_images(model: Classifier, wanted: PixelScaling, paths: list[str]) -> tuple[Classifier, list[str]]:

@@ -52,11 +52,26 @@ class ClassifierConfig(BackboneConfig):
         None, "use", "Set the threshold so that it finds this share of the positive class, such as 0.95.", gt=0, lt=1
     )
     specificity: float | None = option(None, "use", "Or one that clears this share of the other class.", gt=0, lt=1)
-    head: str = option(
-        "fused",
+    head: str | None = option(
+        None,
         "model",
-        "`fused` or `rulebook`. The baselines are `blackbox`, `cbm` and `dcr`.",
+        "`rulebook`, `cbm` for a table of points, the published `fused`, `dcr` or `blackbox`. The default is `fused`; "
+        "for discovered concepts, `rulebook` unless rules cost over 2 points, and then `cbm`.",
         ["fused", "rulebook", "blackbox", "cbm", "dcr"],
+    )
+    n_concepts: int | None = option(
+        None,
+        "model",
+        "Discover at most this many concepts, and use no concept labels. The default, where there are no labels, is "
+        "25, or twice the classes if that is more.",
+        ge=1,
+        le=200,
+    )
+    backbone: str | None = option(  # type: ignore[assignment]
+        None,
+        "backbone",
+        "A timm name, or a Hugging Face name or folder. The default is `resnet18`; to discover concepts, "
+        "`facebook/dinov2-small` at 126 to 224 pixels, by the images' own size.",
     )
     semantics: str = option(
         "dcr",
@@ -70,17 +85,18 @@ class ClassifierConfig(BackboneConfig):
         "How a rule says AND: `godel` takes the minimum, and `product` multiplies.",
         ["godel", "product"],
     )
-    depth: str = option(
-        "stage",
+    depth: str | None = option(
+        None,
         "training",
-        "What trains: the `head` alone, one `stage`, or the `full` backbone.",
+        "What trains: the `head` alone, one `stage`, or the `full` backbone. The default is `stage`, but discovery "
+        "trains no backbone.",
         ["head", "stage", "full"],
     )
     epochs: int | None = option(
         None,
         "training",
         "Passes over the training images. The default is 6 to 60 at depth `head`, or else 6 to 10, with more for a "
-        "small cohort.",
+        "small cohort. Discovery takes 600 steps of 24 images.",
         ge=1,
     )
     learning_rate: float | None = option(

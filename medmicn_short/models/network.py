@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['WIDTH', 'COMPONENTS', 'MAX_ENSEMBLE', 'HEADS', 'DEPTHS', 'Projection', 'FrozenNeck', 'TunedNeck', 'pool_evidence',
-           'SpatialNeck', 'ModelConfig', 'set_depth', 'Network']
+           'SpatialNeck', 'unit_patches', 'pool_strongest', 'DetectorNeck', 'ModelConfig', 'set_depth', 'Network']
 
 # %% ../../nbs/models/network.ipynb #3ef5d91c
+import copy
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -54,6 +55,11 @@ class Projection(nn.Module):
         ).contiguous()
         return projection
 
+    def take(self, fitted: "Projection") -> None:
+        """Become `fitted`, with zeros for the components that it lacks."""
+        self.centre.copy_(fitted.centre)
+        self.weight.copy_(F.pad(fitted.weight, (0, self.weight.shape[1] - fitted.weight.shape[1])))
+
     def forward(self, features: Tensor) -> Tensor:
         return torch.cat([(part.float() - self.centre) @ self.weight for part in features.split(2048)])
 
@@ -73,9 +79,7 @@ class FrozenNeck(nn.Module):
 
     def fit(self, features: Tensor, rows: Tensor) -> None:
         """Fit the projection on the training `rows`."""
-        fitted = Projection.fit(features, rows, COMPONENTS)
-        self.projection.centre.copy_(fitted.centre)
-        self.projection.weight.copy_(F.pad(fitted.weight, (0, COMPONENTS - fitted.weight.shape[1])))
+        self.projection.take(Projection.fit(features, rows, COMPONENTS))
 
     def pool(self, levels: Sequence[Tensor]) -> Tensor:
         features = pool_grid(levels)
@@ -153,6 +157,49 @@ class SpatialNeck(nn.Module):
     def forward(self, pooled: Tensor) -> Tensor:
         return self.read(*self.maps(pooled))
 
+# %% ../../nbs/models/network.ipynb #e532530f
+def unit_patches(patches: Tensor) -> Tensor:
+    """A backbone's maps (n, channels, h, w) as detectors read them: (n, places, channels)."""
+    return F.layer_norm(patches.float().flatten(2).mT, patches.shape[1:2])
+
+
+def pool_strongest(maps: Tensor) -> Tensor:
+    """Maps (..., places) to logits (...)."""
+    return maps.topk(min(6, math.ceil(maps.shape[-1] / 16)), sorted=False).values.mean(-1)
+
+
+class DetectorNeck(nn.Module):
+    """The backbone's last maps to vectors (n, width + concepts). The detectors after those were `struck` out."""
+
+    def __init__(self, channels: int, concepts: int, struck: int = 0) -> None:
+        super().__init__()
+        self.concepts, self.projection = concepts, Projection(channels, WIDTH)
+        self.detectors = nn.Parameter(torch.zeros(concepts + struck, channels + 1), False)  # weights, and last a bias
+
+    def holding(self, detectors: Tensor, concepts: int | None = None) -> Self:
+        """A copy with other `detectors`, of which all or the first `concepts` reach the head."""
+        neck = copy.deepcopy(self)
+        neck.concepts, neck.detectors.data = concepts or len(detectors), detectors.to(self.detectors, copy=True)
+        return neck
+
+    def fit(self, patches: Tensor) -> None:
+        """Fit the projection to the training images."""
+        means = torch.cat([unit_patches(part).mean(1) for part in patches.split(64)])
+        self.projection.take(Projection.fit(means, torch.arange(len(means)), WIDTH))
+
+    def pool(self, levels: Sequence[Tensor]) -> Tensor:
+        """The last level, rounded as the cache rounds it."""
+        return levels[1] + (levels[1].clamp(-6e4, 6e4).half().float() - levels[1]).detach()
+
+    def maps(self, pooled: Tensor) -> Tensor:
+        """The concepts' log odds at each place: (n, concepts, height, width)."""
+        detectors = self.detectors[: self.concepts]
+        return F.linear(unit_patches(pooled), detectors[:, :-1], detectors[:, -1]).mT.unflatten(2, pooled.shape[2:])
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        features = self.projection(unit_patches(pooled).mean(1))
+        return torch.cat([features, pool_strongest(self.maps(pooled).flatten(2))], 1)
+
 # %% ../../nbs/models/network.ipynb #9b20cd73
 HEADS = ("fused", "rulebook", "blackbox", "cbm", "dcr")
 DEPTHS = ("head", "stage", "full")
@@ -174,6 +221,8 @@ class ModelConfig:
     exclusive: tuple[tuple[str, ...], ...] = ()  # groups of concepts, of each of which an image has exactly one
     set_aside: tuple[str, ...] = ()  # concepts that are scored, but take no part in the decision
     head_first: bool = False  # whether a tuned backbone keeps the `FrozenNeck`; not so in the formats 1 to 6
+    discovered: bool = False  # whether the concepts are a `DetectorNeck`'s
+    struck: tuple[str, ...] = ()  # discovered concepts that the head does without; they are not among `concepts`
 
     @property
     def has_bypass(self) -> bool:
@@ -183,7 +232,8 @@ class ModelConfig:
     def make_head(self) -> Head:
         head, position = self._plain_head(), self.concepts.index
         groups = [list(map(position, group)) for group in self.exclusive]
-        head.layout = ConceptLayout(groups, list(map(position, self.set_aside)), self.spatial * len(self.concepts))
+        pooled = len(self.concepts) if self.spatial or self.discovered else 0
+        head.layout = ConceptLayout(groups, list(map(position, self.set_aside)), pooled)
         return head
 
     def _plain_head(self) -> Head:
@@ -212,13 +262,15 @@ class Network(nn.Module):
     """Images (n, 1 or 3, size, size) in [0, 1] to an `Output`."""
 
     typical_image: Tensor
-    neck: FrozenNeck | TunedNeck | SpatialNeck
+    neck: FrozenNeck | TunedNeck | SpatialNeck | DetectorNeck
     familiarity: Familiarity | None  # once it is trained
 
     def __init__(self, backbone: Backbone, design: ModelConfig) -> None:
         super().__init__()
         self.backbone, self.design, self.head = set_depth(backbone, design.depth), design, design.make_head()
-        if design.spatial:
+        if design.discovered:
+            self.neck = DetectorNeck(backbone.channels[1], len(design.concepts), len(design.struck))
+        elif design.spatial:
             self.neck = SpatialNeck(backbone.channels, len(design.concepts), WIDTH, design.depth == "head")
         elif design.depth == "head" or design.head_first:
             self.neck = FrozenNeck(backbone.channels, design.ensemble)
@@ -243,6 +295,19 @@ class Network(nn.Module):
     @property
     def device(self) -> torch.device:
         return self.backbone.mean.device
+
+    @property
+    def detector_neck(self) -> DetectorNeck:
+        """The neck of a network whose concepts were discovered."""
+        assert isinstance(self.neck, DetectorNeck)
+        return self.neck
+
+    def changed(self, design: ModelConfig | None = None, **parts: nn.Module) -> Self:
+        """A copy with another design or other `parts`, such as its head. The two share the rest."""
+        twin = copy.copy(self)
+        twin.design = design or self.design
+        twin._modules = {**self._modules, **{name: part.to(self.device) for name, part in parts.items()}}
+        return twin
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)

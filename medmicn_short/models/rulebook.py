@@ -205,8 +205,9 @@ class Rulebook(Head):
         """(n, classes, rules): whether each literal of a rule is more true than false."""
         return (_literals(concepts) > 0.5)[:, self.rules].all(3)
 
-    def revise(self, concepts: Tensor, labels: Tensor, class_weight: Tensor) -> None:
-        data = concepts.cpu(), labels.cpu(), class_weight[labels].cpu(), _clashes(self.layout, concepts.shape[1])
+    def revise(self, concepts: Tensor, labels: Tensor, class_weight: Tensor, weight: Tensor | float = 1.0) -> None:
+        each = weight * class_weight[labels]
+        data = concepts.cpu(), labels.cpu(), each.cpu(), _clashes(self.layout, concepts.shape[1])
         self.rules.copy_(_search(self.rules.cpu(), *data, self.nats, self.floors))
         self.precedence.copy_(class_weight.argsort(descending=True, stable=True).argsort())
 

@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['Models', 'classifier_harm', 'worst_classes', 'class_errors_plot', 'suspects', 'training_call', 'audit_command',
            'baselines_table', 'baselines_plot', 'intervention_plot', 'alignment_table', 'concept_scores_table',
-           'pointing_scores', 'rule_evidence_table', 'rules_without', 'RuleTable', 'readable_rules', 'reliability_plot',
-           'confusion_plot', 'commonest_error', 'training_plot', 'collapsed', 'class_counts', 'training_counts',
-           'stored_percent', 'stored_groups', 'at_stored_threshold', 'ModelCard']
+           'pointing_scores', 'concept_gallery', 'discovered_table', 'rule_evidence_table', 'rules_without',
+           'RuleTable', 'readable_rules', 'reliability_plot', 'confusion_plot', 'commonest_error', 'training_plot',
+           'collapsed', 'class_counts', 'training_counts', 'stored_percent', 'stored_groups', 'at_stored_threshold',
+           'ModelCard']
 
 # %% ../../nbs/report/classifier.ipynb #230ec16f
 from collections.abc import Mapping, Sequence
@@ -23,8 +24,10 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..data.cohort import Cohort, CohortRecord
+from ..data.images import read_picture
 from ..data.splits import SPLITS
 from ..explain.rules import BYPASSED, STABLE
+from ..explain.saliency import BOX
 from ..metrics.intervals import percent_decimals
 from ..metrics.risks import FALSE_FLAGS, calibration_error
 from ..metrics.subgroups import ErrorCount, Harm, Subgroups, count_errors, find_harm
@@ -44,13 +47,16 @@ from medmicn_short.report.page import (
     page_html,
     shareable_section,
 )
+from .scan import _enlarged, make_strip
 from .words import TEMPLATES, Call, in_templates, render, say
 from ..short.sweep import drop_unknown, make_targets
+from ..training.discovery import RUNS
 from ..training.saving import ModelMetadata, ResultRecord, RiskRecord, name_backbone, stored_threshold
 from ..training.trainer import kept_epoch
 
 # %% ../../nbs/report/classifier.ipynb #8af23646
 TEMPLATES.globals |= {"BYPASSED": BYPASSED, "STABLE": STABLE, "FALSE_FLAGS": FALSE_FLAGS, "Command": Command}
+TEMPLATES.globals["DISCOVERY_RUNS"] = RUNS
 TEMPLATES.globals |= {one.__name__: one for one in (calibration_error, kept_epoch, name_backbone)}
 
 # %% ../../nbs/report/classifier.ipynb #f600edbf
@@ -185,6 +191,30 @@ def pointing_scores(pointing: pd.DataFrame) -> pd.DataFrame:
         for row in pointing.itertuples()
     ]
     return pd.DataFrame(shown, columns=["Finding", "Images", "Pointing", "Fixed point", "Random point", "Gain"])
+
+# %% ../../nbs/report/classifier.ipynb #1d316881
+@in_templates
+def concept_gallery(cohort: Cohort, places: pd.DataFrame, name: str = "gallery") -> Plot:
+    """One concept's rows of `strongest_places`."""
+
+    def draw(figure: Figure) -> None:
+        pictures = [read_picture(path, cohort.scaling) for path in cohort.table.image[places.row]]
+        boxes, count = places[BOX].to_numpy(), max(6, len(pictures))
+        strips = make_strip(pictures, boxes, count), make_strip(list(map(_enlarged, pictures, boxes)), places=count)
+        figure.set_layout_engine("none")
+        ax = figure.add_axes((0, 0, 1, 1))
+        ax.imshow(np.vstack([strips[0], np.full_like(strips[0][:4], 255), strips[1]]), interpolation="none")
+        ax.set_axis_off()
+
+    return Plot(name, "", draw, (7.2, 2.37), private=True)
+
+
+@in_templates
+def discovered_table(concepts: pd.DataFrame, titles: Mapping[str, str], runs: int) -> pd.DataFrame:
+    """`Classifier.discovered` as it is printed. There were this many `runs` of discovery."""
+    found = ["–" if pd.isna(share) else f"{share * runs:.0f} of {runs}" for share in concepts.recurrence]
+    columns = concepts.concept, concepts["class"].map(titles), concepts.influence.map("{:.2f}".format), found
+    return pd.DataFrame(dict(zip(["Concept", "Commonest in", "Influence", "Found in runs"], columns, strict=True)))
 
 # %% ../../nbs/report/classifier.ipynb #b2e6ef98
 @in_templates

@@ -327,11 +327,12 @@ def refuse_overlap(
     )
 
 # %% ../../nbs/training/saving.ipynb #bd636b3a
+# 7 had no `discovered` or `struck` in its design, and nothing after `notes`.
 # 6 had no `head_first` in its design.
 # 5 had no key to its `patients`, and no threshold unless one was asked for.
 # 4 had nothing after `results`, no familiarity, and no `spatial`, `exclusive` or `set_aside` in its design.
 # 3 had no `training` and no `results`; 2 no `scaling` and no `patients`; 1 no `ModelConfig.offset`, which reads as 0
-MODEL_FORMAT = 7
+MODEL_FORMAT = 8
 
 
 class ModelMetadata(BaseModel):
@@ -353,6 +354,8 @@ class ModelMetadata(BaseModel):
     lent_masks: list[str] = []  # the concepts whose maps were taught by the class's masks
     pointing: list[dict[str, Any]] = []  # rows of `score_pointing`, on patients that it did not learn from
     notes: list[str] = []  # what training did on its own
+    discovered: list[dict[str, Any]] = []  # a row for each detector, in order; see `Classifier.discovered`
+    concept_checks: list[dict[str, Any]] = []  # each named concept against held-out marks
 
 
 class _Manifest(BaseModel):

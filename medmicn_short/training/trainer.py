@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['HEAD_RATE', 'BACKBONE_RATE', 'Progress', 'TRAINER_VERSION', 'warmup_cosine', 'hold_then_decay', 'train_steps',
            'class_weights', 'concept_weights', 'Loss', 'map_loss', 'TrainingMasks', 'collect_masks', 'TrainConfig',
-           'default_schedule', 'make_train_config', 'make_training_labels', 'Trainer', 'snapshot', 'save_checkpoint',
-           'resume', 'kept_epoch', 'learn_typical', 'fit', 'suit_design', 'train_network']
+           'default_schedule', 'make_train_config', 'make_training_labels', 'check_training_rows', 'Trainer',
+           'snapshot', 'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit', 'suit_design',
+           'train_network']
 
 # %% ../../nbs/training/trainer.ipynb #1559c66a
 import copy
@@ -252,11 +253,13 @@ def make_train_config(
 def make_training_labels(table: pd.DataFrame, network: Network) -> tuple[Tensor, Tensor]:
     """Each row's class number, and its labels for the network's concepts; NaN where they are unknown."""
     labels = torch.tensor(pd.Index(network.design.classes).get_indexer(table.label))
+    table = table[[]] if network.design.discovered else table  # one may have been named after a column
     concepts = torch.tensor(table.reindex(columns=list(network.design.concepts)).to_numpy("float32"))
     return labels.to(network.device), concepts.to(network.device)
 
 
-def _check(table: pd.DataFrame, network: Network) -> None:
+def check_training_rows(table: pd.DataFrame, network: Network) -> None:
+    """Refuse a table that cannot train `network`."""
     train, design = table[table.split == "train"], network.design
     if absent := sorted(set(design.classes) - set(train.label)):
         raise InputError(f"No training image has the class {format_list(absent)}. Add some, or remove the class.")
@@ -471,7 +474,7 @@ def fit(network: Network, cohort: Cohort, config: TrainConfig, masks: TrainingMa
         depth `head`, tuned, which is 1 if the backbone learnt in it.
     """
     seen = cohort.keep(cohort.table.split != "test", "")
-    _check(seen.table, network)
+    check_training_rows(seen.table, network)
     begin("Preparing the images")
     edits, size = config.augment_with, network.backbone.spec.read_size
     copies = edited_copies(seen, edits, size, config.seed) if edits else []

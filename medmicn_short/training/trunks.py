@@ -25,8 +25,8 @@ from ..core.settings import cache_folder, fast_dtype, mixed_precision
 from ..data.images import square_batches
 from ..models.adapters import ModelAdapter
 from ..models.backbones import GRID_CELLS, Backbone, BackboneSpec, pool_grid
-from ..models.network import WIDTH, FrozenNeck, Network
-from .features import batch_size_for, cached_rows, extract_features, feature_store
+from ..models.network import WIDTH, DetectorNeck, FrozenNeck, Network
+from .features import batch_size_for, cached_rows, extract_features, feature_store, patch_features
 
 # %% ../../nbs/training/trunks.ipynb #976ad515
 def _room(device: torch.device) -> float:
@@ -147,6 +147,11 @@ def describe_images(network: Network, paths: Sequence[str | Path], cached: bool 
     if cached and isinstance(network.neck, FrozenNeck):
         features = extract_features(list(map(str, paths)), backbone, precise=True).to(device)
         return network.neck(features), torch.cat([_summarise(part) for part in features.split(2048)])
+    if cached and isinstance(network.neck, DetectorNeck):
+        names = list(map(str, paths))
+        f = torch.cat([network.neck(part.to(device)) for part in patch_features(names, backbone).split(64)])
+        grids = extract_features(names, backbone, precise=True).split(2048)
+        return f, torch.cat([_summarise(part) for part in grids]).to(device)
     width = WIDTH + network.head.layout.pooled
     vectors, summaries = [torch.empty(0, width, device=device)], [torch.empty(0, sum(backbone.channels), device=device)]
     batch = 2 * batch_size_for(device, spec.read_size)
