@@ -62,6 +62,16 @@ def test_the_schema_is_plain_and_a_server_may_refuse_it(mock):
     assert loose == {"type": "json_object"} and plain is None
 
 
+def test_a_picture_described_in_prose_is_asked_about_again_without_it(mock):
+    pictures = {"ill": [ms.load_cohort("phantom", patients=60).table.image[0]]}
+    mock.replies = [says("I cannot look at X-rays."), says('{"findings": []}'), says("There is a haze."), GOOD]
+    with pytest.raises(ms.InputError, match="is empty"):
+        ms.generate_concepts(["ill"], "mock", mock.url, pictures=pictures)
+    assert ms.generate_concepts(["ill"], "mock", mock.url, pictures=pictures).names == ["basal haze", "nodule"]
+    assert [json.dumps(request).count("data:image/png") for request in mock.requests] == [1, 0, 1, 0]
+    assert mock.requests[-1]["messages"][-1]["content"] == "There is a haze."
+
+
 def test_a_model_that_repeats_the_example_is_noticed(mock):
     mock.replies = [GOOD, says('{"findings": ["orange breast", "thin beak"]}')]
     with pytest.warns(UserWarning, match="For well it only repeated"):

@@ -44,6 +44,16 @@ def test_a_model_that_knows_nothing_is_caught(tmp_path):
     assert labelling.concepts.flagged.sum() >= 5 and not labelling.concepts.query("flagged").kept.any()
 
 
+def test_the_pooling_is_chosen_on_validation_images_alone(tmp_path):
+    cohort, vlm = ms.load_cohort("phantom", patients=120), train_phantom_clip(tmp_path, steps=0)
+    chosen = ms.label_concepts(cohort, vlm=vlm)
+    tried, test = chosen.source["tried"], cohort.table.split == "test"
+    assert set(chosen.concepts.pooling) == {max(tried, key=tried.get)}
+    assert ms.label_concepts(cohort.keep(~test, ""), vlm=vlm).source["tried"] == pytest.approx(tried)
+    other = ms.label_concepts(cohort, vlm=vlm, pooling=min(tried, key=tried.get))
+    assert not other.source["tried"] and (other.concepts.pooling != chosen.concepts.pooling).all()
+
+
 def test_examples_from_another_cohort():
     marks = ms.draw_examples(ms.load_cohort("phantom", seed=1, patients=200), 25).query("concept == 'basal haze'")
     labelling = ms.label_concepts(ms.load_cohort("phantom", patients=200), examples=marks, image_size=64)

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .options import LabellingConfig, labelling_steps
-from ..concepts.encoders import BIOMEDCLIP, Detector, load_vlm
+from ..concepts.encoders import BIOMEDCLIP, SUMMARIES, Detector, load_vlm
 from medmicn_short.concepts.labelling import (
     check_names,
     judge_concepts,
@@ -64,7 +64,7 @@ class Labelling(Result):
     detector: Detector
     scores: pd.DataFrame
     concepts: pd.DataFrame
-    source: dict[str, Any]  # counts of `examples` and `foreign` ones; or quoted `templates`, `negated`, and `nonsense`
+    source: dict[str, Any]  # counts of `examples` and `foreign` ones; or `templates`, `negated`, `nonsense` and `tried`
     notes: list[str]
     provenance: dict[str, Any]
     generated: ConceptSet | None = None  # what a language model wrote for this run
@@ -115,8 +115,8 @@ _Scored = tuple[Detector, pd.DataFrame, pd.DataFrame, dict[str, Any], list[str]]
 def _by_examples(
     cohort: Cohort, chosen: ConceptSet | None, examples: str | Path | pd.DataFrame, config: LabellingConfig
 ) -> _Scored:
-    if config.vlm or config.templates or config.negated:
-        raise InputError("Give `examples`, or `vlm` and its templates, not both.")
+    if config.vlm or config.templates or config.negated or config.pooling:
+        raise InputError("Give `examples`, or `vlm` with its templates and `pooling`, not both.")
     begin("Adapting to the cohort")
     spec = describe_backbone(config.backbone, config.image_size, config.stage, scaling=cohort.scaling)
     marks, notes = read_examples(examples, cohort)
@@ -135,7 +135,9 @@ def _by_prompts(cohort: Cohort, chosen: ConceptSet | None, config: LabellingConf
     begin("Loading the vision-language model", bar=False)
     model = load_vlm(config.vlm or BIOMEDCLIP, pick_device(config.device), cohort.crop, cohort.scaling)
     source = {"templates": [*map(repr, templates)], "negated": [*map(repr, negated)], "nonsense": nonsense_phrases()}
-    return *score_by_prompts(cohort, chosen, model, templates, negated), source, [f"The concept set: {chosen.origin}"]
+    detector, scores, checks = score_by_prompts(cohort, chosen, model, templates, negated, config.pooling)
+    tried = checks.filter(SUMMARIES).mean().to_dict()
+    return detector, scores, checks, source | {"tried": tried}, [f"The concept set: {chosen.origin}"]
 
 # %% ../../nbs/api/labelling.ipynb #eeea3cc1
 @with_options(LabellingConfig)

@@ -148,13 +148,20 @@ class LabellingConfig(BackboneConfig):
     vlm: str | None = option(
         None,
         "labelling",
-        "The vision-language model, as `hf-hub:NAME` or `local-dir:FOLDER`. The default is BiomedCLIP.",
+        "A CLIP or SigLIP, such as `google/siglip-base-patch16-224` or `ViT-B-32:openai`. The default is BiomedCLIP.",
     )
     templates: str | list[str] | None = option(
         None, "labelling", "Prompts for a concept, such as `chest X-ray showing {}`. Put `|` between several."
     )
     negated: str | list[str] | None = option(
         None, "labelling", "Prompts for its absence, such as `chest X-ray without {}`."
+    )
+    pooling: str | None = option(
+        None,
+        "labelling",
+        "A prompt's score: `whole` for the paper's mean over patches, or the image's `embedding`. The default is the "
+        "better on validation images.",
+        ["whole", "embedding"],
     )
     examples: str | None = option(
         None, "labelling", "A table of examples to label from, with the columns image, concept and present."

@@ -10,7 +10,7 @@ __all__ = ['MAX_LENGTH', 'SAME_SCORES', 'MAX_EXAMPLE_IMAGES', 'MIN_PATIENTS', 'S
 
 # %% ../../nbs/concepts/labelling.ipynb #8f3002bf
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from torch.nn import functional as F
 
 from medmicn_short.concepts.encoders import (
     POOLINGS,
+    SUMMARIES,
     BackbonePatches,
     Detector,
     VisionLanguageModel,
@@ -354,27 +355,54 @@ def _judge(
     by_class = [auc(scores, (labels == name).to_numpy()) for name in labels.unique() if labels.nunique() > 1]
     return "any class", 0.5 + np.abs(np.array(by_class or [np.full(len(scores), 0.5)]) - 0.5).max(0)
 
+# %% ../../nbs/concepts/labelling.ipynb #c6594f1e
+def _prompt_directions(
+    vlm: VisionLanguageModel, phrases: Sequence[str], templates: Sequence[str], negated: Sequence[str], pooling: str
+) -> Tensor:
+    directions = vlm.directions(phrases, templates, negated)
+    return directions - vlm.directions([""], templates) if pooling == "embedding" and not negated else directions
+
 # %% ../../nbs/concepts/labelling.ipynb #e158f34a
 _JUDGED_IMAGES = 5000
 
 
 def score_by_prompts(
-    cohort: Cohort, concepts: ConceptSet, vlm: VisionLanguageModel, templates: Sequence[str], negated: Sequence[str]
+    cohort: Cohort,
+    concepts: ConceptSet,
+    vlm: VisionLanguageModel,
+    templates: Sequence[str],
+    negated: Sequence[str],
+    pooling: str | None = None,
 ) -> tuple[Detector, pd.DataFrame, pd.DataFrame]:
-    """Give the detector, the mean of each concept's heatmap (n_images, n_concepts), and the checks."""
-    names, table = concepts.names, cohort.table
-    directions = vlm.directions([*names, *nonsense_phrases()], templates, negated)
+    """Give the detector, its scores (n_images, n_concepts), and the checks.
+
+    With no `pooling`, the checks have a column for each of `SUMMARIES`: the validation AUCs that chose one.
+    """
+    names, table, truth = concepts.names, cohort.table, true_labels(concepts.names, cohort)
+    phrases, ways = [*names, *nonsense_phrases()], [pooling] if pooling else SUMMARIES
+    directions = {way: _prompt_directions(vlm, phrases, templates, negated, way) for way in ways}
     begin("Scoring every image")
-    every = Detector(vlm.encoder, directions, ["whole"] * len(directions)).scores(table.image.tolist()).numpy()
-    train = table[table.split == "train"]
-    judged = train.sample(min(len(train), _JUDGED_IMAGES), random_state=0)
-    seen, sample = (every[table.index.get_indexer(rows.index)].T for rows in (train, judged))
-    truth, rows = true_labels(names, cohort), []
-    for index, name in enumerate(names):
-        known = truth[name][judged.index] if name in truth else None
-        expected = concepts.classes_of(name, cohort.task, cohort.classes)
-        by, aucs = _judge(sample[[index, *range(len(names), len(sample))]], known, judged.label, expected)
-        rows.append({"threshold": two_group_threshold(seen[index]), "judged_by": by, **_against_controls(aucs)})
-    checks = pd.DataFrame(rows, names).assign(pooling="whole", floor=np.median(highest(seen[len(names) :])))
-    detector = Detector(vlm.encoder, directions[: len(names)], checks.pooling.tolist())
-    return detector, pd.DataFrame(every[:, : len(names)], table.index, names), checks
+    every = Detector(vlm.encoder, torch.cat([*directions.values()]), [way for way in ways for _ in phrases])
+    scores = dict(zip(ways, np.split(every.scores(table.image.tolist()).numpy(), len(ways), 1), strict=True))
+
+    def judge(way: str, split: str, controls: Sequence[int]) -> Iterator[tuple[str, np.ndarray]]:
+        rows = table[table.split == split].sample(frac=1, random_state=0)[:_JUDGED_IMAGES]
+        sample = scores[way][table.index.get_indexer(rows.index)].T
+        for index, name in enumerate(names):
+            known = truth[name][rows.index] if name in truth else None
+            yield _judge(
+                sample[[index, *controls]], known, rows.label, concepts.classes_of(name, cohort.task, cohort.classes)
+            )
+
+    tried = (
+        {}
+        if pooling or "val" not in set(table.split)
+        else {way: [aucs[0] for _, aucs in judge(way, "val", [])] for way in ways}
+    )
+    best = max(tried, key=lambda way: np.mean(tried[way]), default=ways[0])
+    seen, judged = scores[best][table.split == "train"].T, judge(best, "train", range(len(names), len(phrases)))
+    checks = pd.DataFrame([{"judged_by": by, **_against_controls(aucs)} for by, aucs in judged], names)
+    cuts, floor = [*map(two_group_threshold, seen[: len(names)])], seen[: len(names)].min(1)
+    detector = Detector(vlm.encoder, directions[best][: len(names)], [best] * len(names))
+    checks = checks.assign(pooling=best, threshold=cuts, floor=floor, **tried)
+    return detector, pd.DataFrame(scores[best][:, : len(names)], table.index, names), checks

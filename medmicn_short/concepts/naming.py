@@ -74,7 +74,8 @@ def contrasting_images(
     table = table.dropna(subset="value").sample(frac=1, random_state=0)
     low = (table.value <= table.value.median()) & (table.value < table.value.max())
     top = table[~low].sort_values("value", ascending=False, kind="stable").drop_duplicates("patient")[:count]
-    free, having, lacking = table[low & ~table.patient.isin(top.patient)], [], []
+    free = table[low & ~table.patient.isin(top.patient)]
+    having, lacking = list[Image.Image](), list[Image.Image]()
     for row in top.itertuples():
         if free.empty:
             break

@@ -179,8 +179,8 @@ def _answer(content: Any) -> str:
     return str(content or "").rpartition("</think>")[2].partition("<think>")[0].strip()
 
 
-def _findings(reply: Any) -> list[str]:
-    """The findings of a chat completion, or a ValueError that says what is wrong with it."""
+def _text(reply: Any) -> str:
+    """The answer of a chat completion, or a ValueError that says what is wrong with it."""
     if not getattr(reply, "choices", None) or not (message := reply.choices[0].message):
         raise ValueError("is not a chat completion")
     if message.refusal or reply.choices[0].finish_reason == "content_filter":
@@ -189,9 +189,13 @@ def _findings(reply: Any) -> list[str]:
         raise ValueError("was cut off at the server's limit of tokens. Raise that limit, or its context length")
     if not (text := _answer(message.content)):
         raise ValueError("is empty")
+    return text
+
+
+def _findings(text: str) -> list[str]:
     try:
-        findings = json.JSONDecoder().raw_decode(text, text.index("{"))[0]["findings"]
-    except (ValueError, KeyError):
+        findings = json.JSONDecoder().raw_decode(re.split(r'"findings"\s*:\s*', text, maxsplit=1)[1])[0]
+    except (ValueError, IndexError):
         raise ValueError(f"is not the JSON that was asked for: {text[:150]!r}") from None
     return _checked(findings)
 
@@ -215,6 +219,13 @@ def _complete(client: Any, llm: str, messages: list[Any]) -> Any:
                 raise
     return client.chat.completions.create(model=llm, messages=messages)
 
+# %% ../../nbs/concepts/sets.ipynb #a127a7bb
+def _from_prose(prose: str) -> list[Any]:
+    robin = "The picture shows a robin. Its breast is orange, and it has a thin beak. The body is round."
+    task, _, answer, question = _messages(prose, [])
+    only = " Take them from the user's text alone. If it describes nothing, give an empty list."
+    return [task | {"content": _TASK + only}, {"role": "user", "content": robin}, answer, question]
+
 # %% ../../nbs/concepts/sets.ipynb #c4a39684
 def _ask(llm: str, url: str | None, messages: list[Any]) -> list[str]:
     import openai
@@ -224,7 +235,10 @@ def _ask(llm: str, url: str | None, messages: list[Any]) -> list[str]:
         raise InputError("Set the variable OPENAI_API_KEY, or give the address of a local server as `llm_url`.")
     try:
         with openai.OpenAI(api_key=key or "none", base_url=url, timeout=TIMEOUT, max_retries=RETRIES) as client:
-            return _findings(_complete(client, llm, messages))
+            text = _text(_complete(client, llm, messages))
+            if isinstance(messages[-1]["content"], list) and "{" not in text:
+                text = _text(_complete(client, llm, _from_prose(text)))
+            return _findings(text)
     except openai.OpenAIError as error:
         problem = f"The request to {llm} failed ({error}). Check `llm`, `llm_url` and OPENAI_API_KEY, or try later."
     except ValueError as error:
