@@ -8,6 +8,7 @@ __all__ = ['Paths', 'Corrections', 'UnfamiliarWarning', 'list_paths', 'Classifie
 
 # %% ../../nbs/api/classifier.ipynb #3105b556
 import copy
+import logging
 import re
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -270,7 +271,15 @@ class Classifier:
         """
         from medmicn_short.api.training import refit
 
-        return refit(self, cohort, [concepts] if isinstance(concepts, str) else list(concepts))
+        found, earlier = (
+            self.find_concepts([concepts] if isinstance(concepts, str) else concepts),
+            self.network.design.struck,
+        )
+        detectors = dict(zip([*self.concepts, *earlier], self.network.detector_neck.detectors, strict=True))
+        model = refit(self, cohort, detectors, [*dict.fromkeys([*earlier, *found])])
+        for note in render("discovery.struck", model.network.design, model.origin):
+            logging.getLogger(__name__).warning(note)
+        return model
 
     def renamed(self, names: Mapping[str, str]) -> Self:
         """The same model, with new names for some discovered concepts, such as `{"concept 3": "vacuoles"}`."""
