@@ -71,6 +71,11 @@ def adds_little(
     return bool(added < max(ADDS_LITTLE * explained(outcomes, causes).max() / h**2, 2 / patients))
 
 # %% ../../nbs/scan/causes.ipynb #7654b8f0
+def _correlations(explained: Explained, outcomes: pd.Series) -> np.ndarray:
+    """|r| of each of the first columns with its outcome's column; 0 where it has none."""
+    return np.sqrt([0 if pd.isna(one) else explained([int(one)], [at])[0] for at, one in enumerate(outcomes)])
+
+
 def find_causes(
     findings: pd.DataFrame,
     leads: np.ndarray,
@@ -101,26 +106,17 @@ def find_causes(
     blocks, columns = list(map(range, ends[:-1], ends[1:])), np.hstack([leads, *wide])
     outcomes = dict(zip(classes, range(ends[-1], ends[-1] + len(classes)), strict=True))
 
-    # A claim is about the label or the score. It has its R², each finding's class, who makes it, and its patients.
+    # A finding claims a link to the label, or to the score. Each claim has its R², classes, claimants and patients.
     overall = share_explained(np.c_[columns, np.eye(len(classes))[targets.label]], targets, False)
     claims = [(overall, findings["class"], findings.linked.to_numpy(bool, na_value=False), targets.patients)]
-    strength = (
-        np.array([overall([outcomes[one]], [at])[0] if one in outcomes else 0 for at, one in enumerate(claims[0][1])])
-        ** 0.5
-    )
+    strength = h * _correlations(overall, findings["class"].map(outcomes))
     if scored.any():
         scores = share_explained(np.c_[columns, np.nan_to_num(residuals)][scored], targets[scored], True)
         claims.append((scores, findings.used_class, used, targets[scored].patients))
-        strength[used] += [
-            scores([outcomes[findings.used_class.iloc[at]]], [at])[0] ** 0.5 / 2 for at in np.flatnonzero(used).tolist()
-        ]
+        strength += h * used * _correlations(scores, findings.used_class.map(outcomes)) / 2
 
-    order, cause, alike = (
-        np.lexsort([-h * strength, ~used, ~flagged]),
-        np.arange(count),
-        share_explained(columns, targets, True),
-    )
-    patients, recorded, strength = targets.patients, findings.source.isin(["column", "header"]).to_numpy(), h * strength
+    order, cause, patients = np.lexsort([-strength, ~used, ~flagged]), np.arange(count), targets.patients
+    alike, recorded = share_explained(columns, targets, True), findings.source.isin(["column", "header"]).to_numpy()
     for place, at in enumerate(order[: flagged.sum()]):
         above = order[:place][recorded[order[:place]] | ~recorded[at]]
         stronger = above[h[above] >= 0.8 * h[at]]
