@@ -37,7 +37,7 @@ from ..explain.rules import RULE_COLUMNS, parse_rule, rule_text
 from ..metrics.risks import Calibration, OperatingPoint
 from ..models.adapters import ModelAdapter
 from ..models.backbones import Backbone
-from ..models.micn import Output
+from ..models.micn import Bottleneck, Output
 from ..models.network import Network
 from ..models.rulebook import Rulebook
 from ..report import cure  # noqa: F401  (for the templates)
@@ -130,6 +130,14 @@ class Classifier:
         """Each named concept's AUC on held-out marks, within classes, and whether it passed and may decide."""
         columns = ["concept", "marks", "within", "auc", "low", "high", "control", "passed"]
         return pd.DataFrame(self.origin.concept_checks, columns=columns)
+
+    @property
+    def points(self) -> pd.DataFrame:
+        """For a `cbm`, what each concept in use adds to each class's log odds, as its score goes from 0 to 1."""
+        head, shape = self.network.head, (len(self.classes), len(self.concepts))
+        weight = head.weight.detach().cpu() if isinstance(head, Bottleneck) else torch.zeros(shape)
+        table = pd.DataFrame(weight.T.double(), pd.Index(self.concepts, name="concept"), list(self.classes))
+        return table[table.any(axis=1) & ~table.index.isin(self.network.design.set_aside)]
 
     @property
     def scaling(self) -> PixelScaling:

@@ -55,8 +55,8 @@ class ClassifierConfig(BackboneConfig):
     head: str | None = option(
         None,
         "model",
-        "`rulebook`, `cbm` for a table of points, the published `fused`, `dcr` or `blackbox`. The default is `fused`; "
-        "for discovered concepts, `rulebook` unless rules cost over 2 points, and then `cbm`.",
+        "`rulebook`, `cbm` for a table of points, the published `fused`, `dcr` or `blackbox`. The default is "
+        "`rulebook`, unless rules cost over 2 points, and then `cbm`.",
         ["fused", "rulebook", "blackbox", "cbm", "dcr"],
     )
     n_concepts: int | None = option(

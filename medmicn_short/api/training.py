@@ -98,7 +98,7 @@ def _design(cohort: Cohort, config: ClassifierConfig) -> ModelConfig:
     if config.head == "blackbox" and config.n_concepts:
         raise InputError("A black box has no concepts. Leave out `n_concepts`, or choose another `head`.")
     if config.head == "blackbox" or (concepts and not config.n_concepts):
-        return ModelConfig(config.head or "fused", config.depth or "stage", cohort.classes, concepts, *logic)
+        return ModelConfig(config.head or "rulebook", config.depth or "stage", cohort.classes, concepts, *logic)
     given = config.model_dump(include=_NOT_FOR_DISCOVERY, exclude_defaults=True)
     if idle := [name for name, value in given.items() if value not in ("head", "none")]:
         raise InputError(
@@ -185,7 +185,8 @@ def _train(
     given = config.epochs, config.learning_rate, config.lambda_concept, config.lambda_rule
     further = config.model_dump(include={"head_epochs", "lambda_mask", "select_by"}) | {"rules_from_val": in_folds}
     further["augment_with"] = [*check_edits(config.augment_with or (), cohort)]
-    made = train_network(network, cohort, make_train_config(network, images, augment, seed, *given, **further))
+    settings = make_train_config(network, images, augment, seed, *given, **further)
+    made = train_network(network, cohort, settings, choose=config.head is None)
     begin("Listing its rules")
     return Classifier(network, _record(network, cohort, made | {"notes": notes + made["notes"]}))
 
@@ -203,8 +204,8 @@ def train_classifier(
         Its training images teach the model, and its validation images choose the epoch and calibrate it.
         If it has no concept labels, the concepts are discovered.
     head : {"fused", "rulebook", "blackbox", "cbm", "dcr"}, optional
-        What stands on the backbone. The default is `fused`; for discovered concepts it is `rulebook`, unless rules
-        cost over 2 points on the validation images, and then `cbm`.
+        What stands on the backbone. The default is `rulebook`, unless rules cost over 2 points on the validation
+        images, and then `cbm`. All but `fused` use only the named concepts that pass on held-out marks.
     backbone : str, path or Backbone, optional
         A timm name, a Hugging Face name or folder, or a backbone that is already made. The default is `resnet18`,
         or `facebook/dinov2-small` to discover concepts.
@@ -305,6 +306,8 @@ class Evaluation(Result):
         tables["concepts"] = tables["concepts"].assign(measure=f"agreement with {source} labels")
         if self.model.network.design.discovered:
             tables["concepts"] = self.model.discovered
+        optional = {"concept_checks": self.model.concept_checks, "points": self.model.points.reset_index()}
+        tables |= {name: table for name, table in optional.items() if len(table)}
         if self.risks:
             tables["reliability"] = self.risks["after"]
         if self.cohort.attributes:
@@ -322,6 +325,7 @@ class Evaluation(Result):
             **self.figures,
             "fairness": self.subgroups.findings if self.cohort.attributes else None,
             "pointing": _rows(self.measured["pointing"]),
+            "concept_checks": origin.concept_checks,
             **({"cured": _rows(self.measured["cured"])} if "cured" in self.measured else {}),
             "model": vars(self.model.network.design) | {"automatic_concepts": origin.automatic_concepts},
             "training": origin.plan | {"history": origin.history, "masks": origin.masks, "notes": self.notes},
@@ -359,7 +363,7 @@ def _evaluate(
     whose = "The out-of-fold predictions" if folds else "The model on the test patients"
     groups = analyse_subgroups(cohort, answers, test, whose)
     concepts, alignment = measure_concepts(
-        held_scores["concepts"], table.loc[test, [*cohort.concepts]], list(model.concepts)
+        held_scores["concepts"], table.loc[test, ["label", "patient", *cohort.concepts]], list(model.concepts)
     )
     about = {"overlap_checked": bool(origin.patients and origin.patients.checkable), "folds": folds}
     new = record_results(cohort, answers, seen, groups.table).model_copy(update=about)
@@ -481,6 +485,21 @@ def _run_folds(
     return models, list(map(join_folds, deals, scored)), books
 
 
+def _published_baseline(deal: list[Cohort], backbone: Backbone, config: ClassifierConfig) -> Scores:
+    """Out-of-fold scores of the fused head on the frozen backbone, whose features are cached by now."""
+    design, parts = _design(deal[0], config), []
+    if design.head == "fused" or not (design.discovered or deal[0].concepts):
+        return {}
+    shared = {"seed", "device", "semantics", "tnorm"} | ({"epochs"} if design.depth == "head" else set())
+    plain = ClassifierConfig(**config.model_dump(include=shared), head="fused", depth="head", spatial=False)
+    plain = config.model_copy(update={"head": "fused"}) if design.discovered else plain
+    for fold, part in enumerate(track(deal, unit="fold")):
+        network = _train_afresh(replace(part, masks=None), backbone, plain, 1000 * config.seed + fold + 1).network
+        scores = score_images(network, part.table.image[part.table.split == "test"].tolist())[1]
+        parts.append({"fused": scores["y_proba"]})
+    return join_folds(deal, parts)
+
+
 def _all_held_out(cohort: Cohort) -> Cohort:
     notes = (*cohort.notes, *render("classifier.folds_notes", cohort))
     return replace(cohort, table=cohort.table.assign(split="test"), notes=notes)
@@ -578,7 +597,7 @@ def cross_validate(
     cohort : Cohort
         All its images are used, whatever their split.
     head : {"rulebook", "fused", "blackbox", "cbm", "dcr"}, optional
-        The default is `rulebook`. For discovered concepts, each fold chooses as `train_classifier` does.
+        By default, each fold chooses as `train_classifier` does.
     folds : int, default 5
         From 2 to 20. Every class needs as many patients, and at least 4.
     repeats : int, default 1
@@ -597,7 +616,7 @@ def cross_validate(
     whole, paths = without_test(cohort, config.seed), cohort.table.image.tolist()
     if not design.discovered:
         spatial = suit_design(design, whole, config.spatial)[0].spatial
-        config = config.model_copy(update={"spatial": spatial, "head": head or "rulebook"})
+        config = config.model_copy(update={"spatial": spatial})
     begin(FOLD_STEPS[0])
     check_images(paths)
     trunk = _make_backbone(backbone, whole, config)
@@ -607,6 +626,7 @@ def cross_validate(
     begin(FOLD_STEPS[2])
     features = extract_features(paths, trunk, precise=True)
     baselines = join_folds(deals[0], [fit_baselines(part, features) for part in track(deals[0])])
+    baselines = _published_baseline(deals[0], trunk, config) | baselines
     begin(FINAL_STEP)
     models.append(_train_afresh(whole, trunk, config, config.seed))
     models = _share_names(models, whole) if design.discovered else models

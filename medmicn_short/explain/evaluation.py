@@ -31,6 +31,7 @@ from ..data.cohort import Cohort
 from ..data.values import MAX_GROUPS, usual_kind
 from .rules import bypass_share, follows_swap, intervention_curve, rule_measures
 from .saliency import randomised_similarity
+from ..metrics.concepts import check_marks
 from ..metrics.intervals import Estimate, attribute_macro_f1, concept_table, rate_interval
 from ..metrics.predictions import Predictions
 from ..metrics.risks import Calibration, fit_calibration, reliability_table
@@ -86,7 +87,13 @@ def measure_concepts(
 ) -> tuple[pd.DataFrame, dict[str, float]]:
     """Each concept's `scores` (n, concepts) against its labels in `table`, and three means over the concepts."""
     pair = pd.DataFrame(scores, table.index, names), table.reindex(columns=names).astype(float)
-    each = concept_table(*pair)
+    each, within = concept_table(*pair), []
+    for name in names:
+        rows = pair[1][name].notna()
+        marked = pair[0][name], pair[1][name] > 0.5, table.label, table.patient
+        check = check_marks(*(column[rows].to_numpy() for column in marked))
+        within.append(check["auc"] if check["within"] else np.nan)
+    each["within_class_auc"] = within
     means = {"concept_f1": each.f1.mean(), "concept_auc": each.auc.mean()}
     return each, means | {"attribute_macro_f1": attribute_macro_f1(*pair)}
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from ..data.values import Attribute, banded
 from ..metrics.intervals import rate_interval
-from ..models.micn import Output
+from ..models.micn import Bottleneck, Output
 from ..models.network import ModelConfig, Network
 from ..models.rulebook import Rulebook
 from ..training.saving import RiskRecord, answer
@@ -169,7 +169,7 @@ class Decision(NamedTuple):
     predicted: int
     y_proba: np.ndarray  # (classes,)
     concepts: list[float]
-    signs: list[int]  # of the rule to show: the strongest decisive one, or else the strongest
+    signs: list[int]  # of the strongest decisive rule, or else the strongest; or of what gave the most points
     rule: str  # that rule in words
     rule_holds: bool
     decisive: list[list[str]]  # the smallest sets of rules whose overturning changes the answer
@@ -186,6 +186,14 @@ def _holding(network: Network, output: Output, index: int) -> list[Tensor]:
     return sorted(rules, key=lambda rule: -float(torch.where(rule > 0, scores, 1 - scores)[rule != 0].prod()))
 
 
+def _most_points(head: Bottleneck, output: Output) -> list[int]:
+    """Signs for the three concepts that, present or absent, put the one image's class furthest ahead of its rival."""
+    centred, index = output.concepts[0] - 0.5, output.predicted
+    rival = output.logits[0].index_fill(0, index, -torch.inf).argmax()
+    points = centred * (head.weight[index[0]] - head.weight[rival])
+    return (centred.sign() * (points > 0) * (points.argsort(descending=True).argsort() < 3)).int().tolist()
+
+
 def decide(network: Network, risks: RiskRecord | None, f: Tensor, imposed: Tensor | None = None) -> Decision:
     """What the model says about the vector `f` (1, features), with any concepts (1, concepts) imposed."""
     output, names = answer(network.head, risks, f, imposed), network.design.concepts
@@ -196,6 +204,9 @@ def decide(network: Network, risks: RiskRecord | None, f: Tensor, imposed: Tenso
         overturned = torch.where(signs != 0, (signs < 0).to(scores), torch.nan if imposed is None else imposed[0])
         return int(answer(network.head, risks, f, overturned[None]).predicted) != index
 
+    if isinstance(network.head, Bottleneck):
+        signs = _most_points(network.head, output)
+        return Decision(index, output.predictions.y_proba[0], scores.tolist(), signs, "", False, [])
     holding = _holding(network, output, index)
     by_size = (list(filter(changes, combinations(holding, size + 1))) for size in range(len(holding)))
     found = next(filter(None, by_size), [])

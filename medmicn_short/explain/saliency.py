@@ -72,19 +72,30 @@ def _detail(network: Network, images: Tensor, target: Target) -> Tensor:
     return _blurred(parts.sum(1, keepdim=True).abs(), 40 if target.sign else 25)
 
 # %% ../../nbs/explain/saliency.ipynb #11f6d869
+def _map_weights(network: Network, neck: SpatialNeck, f: Tensor, target: Target) -> Tensor:
+    """How much each of the neck's maps counts for `target`: (n, 1 + concepts)."""
+    each = torch.eye(len(neck.guided), device=f.device)
+    if target.sign or network.design.has_bypass:
+        own = target.sign > 0 or (target.sign < 0 and not neck.guided[1 + target.index])
+        return each[1 + target.index if own else 0].expand(len(f), -1)
+    as_is, only = target(network.head(f)), each[1:, 1:].masked_fill(each[1:, 1:] == 0, torch.nan)
+    present, absent = (
+        torch.stack([as_is - target(network.head(f, value * row.expand(len(f), -1))) for row in only], 1).relu()
+        for value in (0, 1)
+    )
+    if neck.ridge is None or not neck.ridge[0].any():  # with no map of the lesion, absence is the last resort
+        return F.pad(present + 1e-3 * absent + 1e-9, (1, 0))
+    own = present * ~torch.tensor(neck.guided[1:], device=f.device)
+    return torch.cat([(present - own + absent).sum(1, keepdim=True) + 1e-9, own], 1)
+
+
+@torch.no_grad()
 def _pooled_shares(network: Network, neck: SpatialNeck, levels: tuple[Tensor, ...], target: Target) -> Tensor:
     """Each place's share in the target's evidence: (n, 1, size, size)."""
     local, maps = neck.maps(neck.pool(levels))
-    weights = maps.new_zeros(maps.shape[:2])
-    if target.sign or network.design.has_bypass:
-        weights[:, 1 + target.index if target.sign else 0] = 1
-    else:
-        f = neck.read(local, maps).detach().requires_grad_()
-        (slopes,) = torch.autograd.grad(target(network.head(f)).sum(), f)
-        weights[:, 1:] = slopes[:, -len(network.design.concepts) :].abs()
-        weights /= weights.amax(1, keepdim=True).clamp_min(1e-38)
-    used = weights.any(0) | (torch.arange(weights.shape[1]) == 0).to(maps.device)
-    fine = F.interpolate(maps.detach()[:, used], network.backbone.spec.image_size, mode="bicubic")
+    weights = _map_weights(network, neck, neck.read(local, maps), target)
+    used = weights.any(0)
+    fine = F.interpolate(maps[:, used], network.backbone.spec.image_size, mode="bicubic")
     shares = (weights[:, used, None, None] * fine.flatten(2).softmax(2).view_as(fine)).sum(1, keepdim=True)
     return _blurred(shares, 25)
 

@@ -174,6 +174,10 @@ class Head(nn.Module):
         joined = {k: torch.cat([part[k] for part in parts]) for k, v in parts[0].items() if v is not None}
         return Output(**joined, answers=None)
 
+    def read_only(self, concepts: Tensor) -> Tensor:
+        """What the decision reads of the `concepts`. In training, no gradient from the class goes back into them."""
+        return concepts.detach() if self.training else concepts
+
     def penalty(self) -> Tensor | float:
         """What the head adds to the loss."""
         return 0.0
@@ -215,7 +219,7 @@ class Bottleneck(Head):
         f, pooled = self.layout.split(f)
         concept_logits, concepts = self.layout.score(self.scores(f) if pooled is None else pooled, imposed)
         usable = self.layout.usable(concepts.shape[1])
-        logits = (concepts[:, usable] - 0.5) @ self.weight[:, usable].T + self.linear.bias
+        logits = (self.read_only(concepts)[:, usable] - 0.5) @ self.weight[:, usable].T + self.linear.bias
         return Output(logits, concept_logits, concepts)
 
 # %% ../../nbs/models/micn.ipynb #1cfbb8f0
@@ -342,7 +346,8 @@ class DCR(Head):
     def forward(self, f: Tensor, imposed: Tensor | None = None) -> Output:
         concept_logits, concepts, embeddings = self.embedding(f, imposed, self.layout)
         usable = self.layout.usable(concepts.shape[1])
-        truth, rules = self.reasoner(concepts[:, usable], embeddings[:, usable])
+        embeddings = self.read_only(embeddings)
+        truth, rules = self.reasoner(self.read_only(concepts)[:, usable], embeddings[:, usable])
         kept, signs = torch.zeros_like(embeddings), f.new_zeros(*truth.shape, concepts.shape[1], dtype=torch.int8)
         kept[:, usable] = embeddings[:, usable]
         logits, bypass = self.decide(self.layout.split(f)[0], kept, truth)
@@ -385,6 +390,9 @@ class Fused(DCR):
         self.from_image = bypass or models.linear(features, classes)
         self.from_concepts = models.linear(concepts * size, classes, bias=bool(models.shape))
         self.register_buffer("used", torch.ones(*models.shape, concepts + 1, dtype=torch.bool), persistent=False)
+
+    def read_only(self, concepts: Tensor) -> Tensor:
+        return concepts  # as published, the class teaches them too
 
     def _terms(self, f: Tensor, embeddings: Tensor) -> Tensor:
         weight = self.from_concepts.weight.unflatten(-1, (self.embedding.concepts, -1)).mT.contiguous()

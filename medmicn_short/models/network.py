@@ -121,11 +121,22 @@ class _ChannelDropout(nn.Module):
 
 
 class SpatialNeck(nn.Module):
-    """The backbone's maps to vectors (n, width + concepts)."""
+    """The backbone's maps to vectors (n, width + concepts). `guided` are the positions of such concepts."""
 
-    def __init__(self, channels: Sequence[int], concepts: int, width: int, frozen: bool) -> None:
+    ridge: Tensor | None  # (1 + concepts, channels), if `outlined`; 0 for a map with no masks
+
+    def __init__(
+        self,
+        channels: Sequence[int],
+        concepts: int,
+        width: int,
+        frozen: bool,
+        outlined: bool = False,
+        guided: Sequence[int] = (),
+    ) -> None:
         super().__init__()
-        self.frozen = frozen
+        self.frozen, self.guided = frozen, [index - 1 in guided for index in range(1 + concepts)]
+        self.register_buffer("ridge", torch.zeros(1 + concepts, sum(channels)) if outlined else None)
         self.local = nn.Sequential(
             nn.BatchNorm2d(sum(channels), affine=False, momentum=None if frozen else 0.1),
             _ChannelDropout(),
@@ -147,7 +158,12 @@ class SpatialNeck(nn.Module):
         """The features of each place, and the maps (n, 1 + concepts, height, width), the class's first."""
         local = self.local(pooled.float())
         position = F.interpolate(self.position, local.shape[-2:], mode="bilinear")
-        return local, self.evidence(local) + 5 * position  # the factor lets the bias learn faster
+        maps = self.evidence(local) + 5 * position  # the factor lets the bias learn faster
+        if self.ridge is not None:
+            start = F.conv2d(pooled.float(), self.ridge[..., None, None])
+            maps = maps + start - pool_evidence(start)[..., None, None]  # it says where, and not whether
+        guide = (maps[:, :1] - pool_evidence(maps[:, :1])[..., None, None]).detach()
+        return local, maps + guide * maps.new_tensor(self.guided)[:, None, None]
 
     def read(self, local: Tensor, maps: Tensor) -> Tensor:
         """The vectors, from what `maps` gives."""
@@ -220,6 +236,8 @@ class ModelConfig:
     spatial: bool = False  # whether the neck is a `SpatialNeck`
     exclusive: tuple[tuple[str, ...], ...] = ()  # groups of concepts, of each of which an image has exactly one
     set_aside: tuple[str, ...] = ()  # concepts that are scored, but take no part in the decision
+    outlined: bool = False  # whether masks teach a `SpatialNeck`; not recorded in the formats 1 to 7
+    guided: tuple[str, ...] = ()  # concepts that a `SpatialNeck` reads under the class's map
     head_first: bool = False  # whether a tuned backbone keeps the `FrozenNeck`; not so in the formats 1 to 6
     discovered: bool = False  # whether the concepts are a `DetectorNeck`'s
     struck: tuple[str, ...] = ()  # discovered concepts that the head does without; they are not among `concepts`
@@ -271,7 +289,10 @@ class Network(nn.Module):
         if design.discovered:
             self.neck = DetectorNeck(backbone.channels[1], len(design.concepts), len(design.struck))
         elif design.spatial:
-            self.neck = SpatialNeck(backbone.channels, len(design.concepts), WIDTH, design.depth == "head")
+            guided = list(map(design.concepts.index, design.guided))
+            self.neck = SpatialNeck(
+                backbone.channels, len(design.concepts), WIDTH, design.depth == "head", design.outlined, guided
+            )
         elif design.depth == "head" or design.head_first:
             self.neck = FrozenNeck(backbone.channels, design.ensemble)
         else:

@@ -223,7 +223,7 @@ class Rulebook(Head):
     def forward(self, f: Tensor, imposed: Tensor | None = None) -> Output:
         f, pooled = self.layout.split(f)
         concept_logits, concepts = self.layout.score(self.scores(f.T).T if pooled is None else pooled, imposed)
-        exact = concepts.cpu() if f.device.type == "mps" else concepts  # Apple's GPU has no float64
+        exact = self.read_only(concepts).to("cpu" if f.device.type == "mps" else f.device)  # Apple's GPU has no float64
         strengths = rule_strengths(exact.T.double(), rules := self.rules.to(exact.device)).permute(2, 0, 1)
         truth = strengths.sum(2)
         votes = truth.clone()
@@ -233,5 +233,5 @@ class Rulebook(Head):
         logits = (votes + FLOOR).log().float() + 1e-4 * nn.functional.one_hot(winner, len(self.rules))
         strongest = strengths.masked_fill(rules[..., 0] == NEVER, -1).argmax(2).to(f.device)
         signs = self.signs().to(torch.int8)[torch.arange(len(rules), device=f.device), strongest]
-        truth = truth if exact is concepts else truth.float().to(f.device)
+        truth = truth if exact.device == f.device else truth.float().to(f.device)
         return Output(logits.to(f.device), concept_logits, concepts, truth, self.holds(concepts).any(2), signs)

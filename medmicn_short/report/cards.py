@@ -57,7 +57,7 @@ def _draw_scores(ax: Axes, bars: pd.DataFrame) -> None:
     ax.barh(range(len(bars)), bars.score, color=np.where(bars.named, ORANGE, BLUE))
     ax.set_yticks(range(len(bars)), bars.words, fontsize=8)
     ax.axvline(0.5, color=GREY, linestyle=":")
-    ax.set(xlim=(0, 1), xlabel="Concept score\n(orange: in the rule)")
+    ax.set(xlim=(0, 1), xlabel="Concept score\n(orange: its reasons)")
     ax.invert_yaxis()
 
 
@@ -100,7 +100,7 @@ class Explanation:
     rule_holds : bool
         Whether it holds outright on this image.
     named : list of str
-        The concepts in it.
+        The concepts in it; or, for a table of points, the three that gave the most.
     decisive : list of lists of str
         The smallest sets of rules whose overturning changes the answer.
     class_map, literal_maps : tensor, and dict of tensors

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['Models', 'classifier_harm', 'worst_classes', 'class_errors_plot', 'suspects', 'training_call', 'audit_command',
            'baselines_table', 'baselines_plot', 'intervention_plot', 'alignment_table', 'concept_scores_table',
-           'pointing_scores', 'concept_gallery', 'discovered_table', 'rule_evidence_table', 'rules_without',
-           'RuleTable', 'readable_rules', 'reliability_plot', 'confusion_plot', 'commonest_error', 'training_plot',
-           'collapsed', 'class_counts', 'training_counts', 'stored_percent', 'stored_groups', 'at_stored_threshold',
-           'ModelCard']
+           'concept_checks_table', 'pointing_scores', 'concept_gallery', 'discovered_table', 'rule_evidence_table',
+           'rules_without', 'RuleTable', 'readable_rules', 'reliability_plot', 'confusion_plot', 'commonest_error',
+           'training_plot', 'collapsed', 'class_counts', 'training_counts', 'stored_percent', 'stored_groups',
+           'at_stored_threshold', 'ModelCard']
 
 # %% ../../nbs/report/classifier.ipynb #230ec16f
 from collections.abc import Mapping, Sequence
@@ -179,7 +179,20 @@ def alignment_table(alignment: Mapping[str, float], words: Mapping[str, tuple[st
 def concept_scores_table(table: pd.DataFrame, automatic: bool) -> pd.DataFrame:
     """A `concept_table` as it is printed. Against `automatic` labels, its figures are only agreement."""
     names = {name: f"Agreement ({name.upper()})" if automatic else name.upper() for name in ("auc", "f1")}
+    names["within_class_auc"] = f"{names['auc']} within classes"
     return table.rename(columns=lambda name: names.get(name, name.capitalize()))
+
+
+@in_templates
+def concept_checks_table(checks: pd.DataFrame) -> pd.DataFrame:
+    """A table of `judge_checks` as it is printed."""
+    shown = [
+        (one.concept, one.marks, "within classes" if one.within else "across classes")
+        + ("–" if pd.isna(one.auc) else f"{one.auc:.2f} ({one.low:.2f}\xa0to\xa0{one.high:.2f})", one.control)
+        + ("yes" if one.passed else "no",)
+        for one in checks.itertuples()
+    ]
+    return pd.DataFrame(shown, columns=["Concept", "Marks", "Compared", "AUC", "AUC to beat", "May decide"])
 
 
 @in_templates

@@ -4,8 +4,7 @@
 
 # %% auto #0
 __all__ = ['STEPS', 'BATCH', 'TWIN', 'RUNS', 'STAND_IN', 'MOST_IMAGES', 'DISCOVERY_VERSION', 'learn_dictionary', 'correlations',
-           'merge_twins', 'otsu_thresholds', 'discover', 'fit_head', 'rules_suffice', 'unlinking_weights', 'decide_on',
-           'discover_network']
+           'merge_twins', 'otsu_thresholds', 'discover', 'unlinking_weights', 'decide_on', 'discover_network']
 
 # %% ../../nbs/training/discovery.ipynb #1b5d17e9
 import math
@@ -27,19 +26,18 @@ from ..core.progress import begin, track
 from ..core.settings import cache_folder, seeded
 from ..data.augmentation import edited_copies
 from ..data.cohort import Cohort
-from ..metrics.intervals import performance
 from ..metrics.risks import fit_familiarity
 from ..models.backbones import Backbone, BackboneSpec
-from ..models.micn import Bottleneck, Head, Output
+from ..models.micn import Head
 from ..models.network import WIDTH, DetectorNeck, ModelConfig, Network, pool_strongest, unit_patches
-from ..models.rulebook import Rulebook
 from .features import feature_store, patch_features, spacious
 from medmicn_short.training.trainer import (
-    Loss,
     check_training_rows,
     class_weights,
+    fit_head,
     hold_then_decay,
     make_training_labels,
+    rules_suffice,
     train_steps,
 )
 from .trunks import describe_images, image_vectors
@@ -184,35 +182,6 @@ def discover(
     cuts = otsu_thresholds(scores, class_weights(labels, int(labels.max()) + 1)[labels])
     detectors = torch.cat([directions, -cuts[:, None]], 1) * 3 / scores.std(0).clamp_min(1e-3)[:, None]
     return detectors, (members @ run.float() > 0).double().mean(1)
-
-# %% ../../nbs/training/discovery.ipynb #a385f3b5
-def fit_head(design: ModelConfig, f: Tensor, labels: Tensor, weight: Tensor) -> Head:
-    """The head of `design`, fitted on the CPU to vectors `f` that end in the concepts' logits, with a `weight` each."""
-    head, classes = design.make_head(), len(design.classes)
-    if isinstance(head, Rulebook):
-        head.revise(head.infer(f).concepts, labels, class_weights(labels, classes), weight)
-        return head.eval()
-    weight = weight / torch.bincount(labels, weight, classes)[labels]
-    shares = (0.0, 0.0, 1.0) if design.head == "dcr" else (1.0, 0.0, 0.1)
-    loss, unknown = (
-        Loss(*shares, torch.ones(classes), torch.ones(1)),
-        torch.full((128, len(design.concepts)), torch.nan),
-    )
-
-    def compute_loss(rows: Tensor) -> Tensor:
-        noise = F.pad(0.7 * torch.randn(len(rows), WIDTH), (0, len(design.concepts)))  # as in `FrozenNeck`
-        return loss(head(f[rows] + noise), labels[rows], unknown) + head.penalty()
-
-    batches = torch.multinomial(weight, 400 * len(unknown), True).split(len(unknown))
-    optimiser = torch.optim.Adam(head.parameters(), 1e-2 if isinstance(head, Bottleneck) else 5e-3, fused=True)
-    train_steps(optimiser, batches, compute_loss, lambda step: hold_then_decay(step / len(batches)))
-    return head.eval()
-
-
-def rules_suffice(rules: Output, points: Output, labels: np.ndarray) -> bool:
-    """Whether a rulebook is within 2 points of a table of points, on held-out images with these class numbers."""
-    ours, theirs = (performance(one.y_proba, labels, np.arange(len(labels))) for one in (rules, points))
-    return not any(theirs[measure] - ours[measure] > 0.02 for measure in ("balanced_accuracy", "auc"))
 
 # %% ../../nbs/training/discovery.ipynb #1ab0fb1f
 STAND_IN = 0.5

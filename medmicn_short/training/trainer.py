@@ -4,13 +4,12 @@
 
 # %% auto #0
 __all__ = ['HEAD_RATE', 'BACKBONE_RATE', 'Progress', 'TRAINER_VERSION', 'warmup_cosine', 'hold_then_decay', 'train_steps',
-           'class_weights', 'concept_weights', 'Loss', 'map_loss', 'TrainingMasks', 'collect_masks', 'TrainConfig',
-           'default_schedule', 'make_train_config', 'make_training_labels', 'check_training_rows', 'Trainer',
-           'snapshot', 'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit', 'suit_design',
-           'train_network']
+           'class_weights', 'concept_weights', 'Loss', 'map_loss', 'TrainingMasks', 'collect_masks', 'ridge_map',
+           'TrainConfig', 'default_schedule', 'make_train_config', 'make_training_labels', 'check_training_rows',
+           'Trainer', 'snapshot', 'save_checkpoint', 'resume', 'kept_epoch', 'learn_typical', 'fit', 'fit_head',
+           'rules_suffice', 'suit_design', 'check_concepts', 'train_network']
 
 # %% ../../nbs/training/trainer.ipynb #1559c66a
-import copy
 import json
 import math
 from collections import Counter
@@ -27,19 +26,20 @@ from torch.nn import functional as F
 
 from ..core.cache import read_tensors, use_entry, write_tensors
 from ..core.errors import InputError, format_list, validate_choice
-from ..core.files import digest
+from ..core.files import digest, to_jsonable
 from ..core.progress import begin, track
 from ..core.settings import cache_folder, fast_dtype, seeded
 from ..data.augmentation import edited_copies
 from ..data.cohort import Cohort
 from ..data.masks import MaskFiles
+from ..metrics.concepts import cross_check, judge_checks
 from ..metrics.intervals import performance
 from ..metrics.risks import fit_familiarity
-from ..models.backbones import pool_to
-from ..models.micn import MIN_CONCEPT_PATIENTS, Output, find_groups, find_rare
-from ..models.network import FrozenNeck, ModelConfig, Network, SpatialNeck
+from ..models.backbones import Backbone, pool_to
+from ..models.micn import MIN_CONCEPT_PATIENTS, Head, Output, find_groups, find_rare
+from ..models.network import COMPONENTS, WIDTH, FrozenNeck, ModelConfig, Network, Projection, SpatialNeck
 from ..models.rulebook import Rulebook, has_collapsed
-from .features import weights_digest
+from .features import extract_features, weights_digest
 from .trunks import AUGMENTATIONS, Feeder, describe_images
 
 # %% ../../nbs/training/trainer.ipynb #2dcc8e31
@@ -171,16 +171,27 @@ def collect_masks(network: Network, cohort: Cohort) -> TrainingMasks | None:
         return None
     rows, names, masks = zip(*found, strict=True)
     teaches = F.one_hot(torch.tensor([maps[name] for name in names]), 1 + len(design.concepts)).float()
-    untaught = ~teaches[:, 1:].any(0)
-    if untaught.all() or not design.has_bypass:
-        teaches[:, 1:] += teaches[:, :1] * untaught
     return TrainingMasks(torch.tensor(rows), list(names), torch.stack(masks), teaches)
+
+# %% ../../nbs/training/trainer.ipynb #fa1acc45
+_RIDGE_MASKS = 512
+
+
+def ridge_map(grids: Tensor, masks: Tensor) -> Tensor:
+    """The weights (channels,) that turn features (n, channels, h, w) into log odds of `masks` (n, 1, size, size)."""
+    x, share = (
+        grids.cpu().float().movedim(1, -1).flatten(0, 2),
+        pool_to(masks.cpu().float(), *grids.shape[2:]).flatten(),
+    )
+    spread = x.std(0, correction=0) + 1e-3
+    x = (x - x.mean(0)) / spread
+    return 8 * torch.linalg.solve(x.T @ x / len(x) + 0.01 * torch.eye(x.shape[1]), x.T @ share / len(x)) / spread
 
 # %% ../../nbs/training/trainer.ipynb #467fce44
 _DEFAULTS = {  # lambda_task, lambda_concept, lambda_rule and intervention_prob
     "fused": (1.0, 0.1, 0.1, 0.0),
     "dcr": (0.0, 1.0, 1.0, 0.0),
-    "rulebook": (1.0, 3.0, 0.0, 0.25),
+    "rulebook": (1.0, 3.0, 0.0, 0.0),
     "cbm": (1.0, 3.0, 0.0, 0.25),
     "blackbox": (1.0, 0.0, 0.0, 0.0),
 }
@@ -240,6 +251,8 @@ def make_train_config(
     rule = lambda_rule if rule and lambda_rule is not None else rule
     if not (concept >= 0 and rule >= 0 and task + rule > 0):
         raise InputError("lambda_concept and lambda_rule cannot be negative, and the dcr head needs lambda_rule > 0.")
+    if network.design.concepts and not (concept or network.design.has_bypass):
+        raise InputError(f"The {network.design.head} head learns its concepts by lambda_concept alone. Set it above 0.")
     batch, usual = default_schedule(network.design.depth, images)
     resting = 0 if network.design.depth == "head" else further.get("head_epochs", 0)
     if resting >= (epochs := epochs or resting + usual):
@@ -299,6 +312,17 @@ class Trainer:
         groups = [{"params": fresh, "lr": HEAD_RATE}, {"params": tuned, "lr": config.learning_rate}]
         self.optimiser = torch.optim.AdamW(groups, weight_decay=0.05, fused=True)
 
+    @torch.no_grad()
+    def _start_maps(self) -> None:
+        """Give each map that has masks its ridge regression."""
+        neck, masks = self.network.eval().neck, self.masks
+        if masks and self.config.lambda_mask and isinstance(neck, SpatialNeck) and neck.ridge is not None:
+            for index in masks.teaches.any(0).nonzero()[:, 0]:
+                own = masks.teaches[:, index].nonzero()[:, 0]
+                some = own[torch.randperm(len(own))[:_RIDGE_MASKS]].split(self.config.batch_size)
+                seen = zip(*(self.feeder(masks.rows[part], masks.masks[part]) for part in some), strict=True)
+                neck.ridge[index] = ridge_map(*map(torch.cat, seen))
+
     def _revise(self, rows: Tensor, guess: Tensor) -> None:
         """Let the head refit its rules to the last of these rows, with `guess` where a concept's label is unknown."""
         known, last = self.concepts[rows], slice(-_REVISION_ROWS, None)
@@ -334,6 +358,8 @@ class Trainer:
 
     def epoch(self, index: int) -> dict[str, float]:
         """Train for one epoch, and validate."""
+        if index == 0 and not self.tuning:
+            self._start_maps()
         config, head, scores = self.config, self.network.train().head, []
         if self.tuning and config.augment != "none" and isinstance(self.network.neck, FrozenNeck):
             self.network.neck.eval()  # its noise only stands in for augmentation
@@ -396,7 +422,7 @@ def resume(path: Path, model: nn.Module, optimiser: torch.optim.Optimizer) -> Pr
     return json.loads(notes["history"]), under("best/")
 
 # %% ../../nbs/training/trainer.ipynb #ce6fd092
-TRAINER_VERSION = 5  # part of the checkpoint's key; raise it when training changes
+TRAINER_VERSION = 6  # part of the checkpoint's key; raise it when training changes
 
 
 def kept_epoch(history: Sequence[Mapping[str, float]]) -> int:
@@ -491,12 +517,45 @@ def fit(network: Network, cohort: Cohort, config: TrainConfig, masks: TrainingMa
     learn_typical(network, seen)
     return pd.DataFrame(history)
 
-# %% ../../nbs/training/trainer.ipynb #02a80817
-def _has_masks(cohort: Cohort, names: set[str]) -> bool:
-    images, read = cohort.table.image[cohort.table.split == "train"], cohort.masks
-    return read is not None and any(
-        name in names and mask.any() for path in images for name, mask in read(path).items()
+# %% ../../nbs/training/trainer.ipynb #3854bd6f
+def fit_head(design: ModelConfig, f: Tensor, labels: Tensor, weight: Tensor, imposed: Tensor | None = None) -> Head:
+    """The head of `design`, fitted on the CPU with a `weight` for each image. The concepts' scores are `imposed`, or
+    else their logits end the vectors `f`."""
+    head, classes = design.make_head(), len(design.classes)
+    if isinstance(head, Rulebook):
+        head.revise(head.infer(f, imposed).concepts, labels, class_weights(labels, classes), weight)
+        return head.eval()
+    weight = weight / torch.bincount(labels, weight, classes)[labels]
+    shares = (0.0, 0.0, 1.0) if design.head == "dcr" else (1.0, 0.0, 0.1)
+    loss, unknown = (
+        Loss(*shares, torch.ones(classes), torch.ones(1)),
+        torch.full((128, len(design.concepts)), torch.nan),
     )
+
+    def compute_loss(rows: Tensor) -> Tensor:
+        noise = F.pad(0.7 * torch.randn(len(rows), WIDTH), (0, f.shape[1] - WIDTH))  # as in `FrozenNeck`
+        output = head(f[rows] + noise, None if imposed is None else imposed[rows])
+        return loss(output, labels[rows], unknown) + head.penalty()
+
+    batches = torch.multinomial(weight, 400 * len(unknown), True).split(len(unknown))
+    optimiser = torch.optim.Adam(head.parameters(), 1e-2 if design.head == "cbm" else 5e-3, fused=True)
+    train_steps(optimiser, batches, compute_loss, lambda step: hold_then_decay(step / len(batches)))
+    return head.eval()
+
+
+def rules_suffice(rules: Output, points: Output, labels: np.ndarray) -> bool:
+    """Whether a rulebook is within 2 points of a table of points, on held-out images with these class numbers."""
+    ours, theirs = (performance(one.y_proba, labels, np.arange(len(labels))) for one in (rules, points))
+    return not any(theirs[measure] - ours[measure] > 0.02 for measure in ("balanced_accuracy", "auc"))
+
+# %% ../../nbs/training/trainer.ipynb #02a80817
+def _outlined(cohort: Cohort, names: set[str]) -> set[str]:
+    """Those of `names` that have a mask in a training image."""
+    found = set[str]()
+    for path in cohort.table.image[cohort.table.split == "train"]:
+        if cohort.masks and found != names:
+            found |= {name for name, mask in cohort.masks(path).items() if name in names and mask.any()}
+    return found
 
 
 def suit_design(design: ModelConfig, cohort: Cohort, spatial: bool | None) -> tuple[ModelConfig, list[str]]:
@@ -511,17 +570,54 @@ def suit_design(design: ModelConfig, cohort: Cohort, spatial: bool | None) -> tu
     known = {cohort.task, *cohort.concepts}
     if isinstance(cohort.masks, MaskFiles) and (stray := sorted(cohort.masks.regions.keys() - known)):
         notes.append(f"The masks for {format_list(stray)} were not used, because no concept has that name.")
-    if spatial is None:
-        spatial = not cohort.synthetic and _has_masks(cohort, findings)
-    found = replace(design, spatial=bool(spatial), exclusive=find_groups(labels), set_aside=rare)
+    outlined = _outlined(cohort, findings) if (not cohort.synthetic if spatial is None else spatial) else set()
+    guides = cohort.task in outlined and (len(outlined) == 1 or not design.has_bypass)
+    guided = tuple(name for name in design.concepts if guides and name not in outlined)
+    found = replace(design, exclusive=find_groups(labels), set_aside=rare, outlined=bool(outlined), guided=guided)
+    found = replace(found, spatial=bool(spatial or outlined))
     return replace(found, head_first=design.depth != "head"), notes
+
+# %% ../../nbs/training/trainer.ipynb #21309d6d
+_CHECKED_MARKS = 1500  # of each kind
+
+
+def _check_concept(x: Tensor, marks: pd.Series, table: pd.DataFrame, seed: int) -> dict[str, Any]:
+    present = marks.dropna().sample(frac=1, random_state=0) > (marks.min() + marks.max()) / 2
+    present = present.groupby(present).head(_CHECKED_MARKS)
+    x, rows = x[present.index.tolist()], table.loc[present.index]
+
+    def learn(taught: np.ndarray, columns: np.ndarray) -> np.ndarray:
+        z = x - x[taught].mean(0)
+        gram = z[taught].T @ z[taught] + 0.5 * taught.sum() * torch.eye(z.shape[1])
+        return (z[~taught] @ torch.linalg.solve(gram, z[taught].T @ torch.from_numpy(columns))).numpy()
+
+    return cross_check(learn, present.to_numpy(), rows.label.to_numpy(), rows.patient.to_numpy(), seed)
+
+
+def check_concepts(design: ModelConfig, backbone: Backbone, cohort: Cohort, seed: int) -> pd.DataFrame:
+    """`judge_checks` for the concepts that are not set aside. Test images are not read. Refuses if none passes."""
+    table = cohort.table[cohort.table.split != "test"].reset_index(drop=True)
+    features = extract_features(table.image.tolist(), backbone, precise=True)
+    x = Projection.fit(features, torch.arange(len(table)), COMPONENTS)(features)
+    names = [name for name in design.concepts if name not in design.set_aside]
+    checks = judge_checks({name: _check_concept(x, table[name], table, seed) for name in names})
+    if not checks.passed.any():
+        nearest = checks.loc[(checks.auc - checks.control).dropna().nlargest(3).index].itertuples()
+        scored = [f"{one.Index} has an AUC of {one.auc:.2f} and needs {one.control:.2f}" for one in nearest]
+        raise InputError(
+            "No concept could be told from the images: on held-out marks, within classes, none did better than luck "
+            f"({'; '.join(scored) or 'there are too few marks of each kind'}). Check that the labels belong to these "
+            "images, mark more of them, or try a larger `image_size` or another `backbone`. Or set `n_concepts` "
+            "to 25, and concepts are discovered from the diagnoses alone."
+        )
+    return checks
 
 # %% ../../nbs/training/trainer.ipynb #1a72a2ec
 _SAMPLE, _CACHED_SAMPLE = 400, 2000
 
 
-def _look_back(network: Network, table: pd.DataFrame) -> tuple[bool, list[str]]:
-    """Give `network` its familiarity. Say whether it is a collapsed rulebook, and which classes it never gives."""
+def _look_back(network: Network, table: pd.DataFrame) -> tuple[Tensor, pd.DataFrame]:
+    """Give `network` its familiarity, from a sample of `table`. Gives the sample's vectors and rows."""
     shuffled = table.sample(frac=1, random_state=0)
     usual = (
         shuffled.groupby("patient").head(10).head(_CACHED_SAMPLE if isinstance(network.neck, FrozenNeck) else _SAMPLE)
@@ -530,37 +626,60 @@ def _look_back(network: Network, table: pd.DataFrame) -> tuple[bool, list[str]]:
     f, summaries = describe_images(network, sample.image.tolist(), cached=True)
     typical = sample.index.isin(usual.index)
     network.familiarity = fit_familiarity(summaries[torch.tensor(typical)], sample.patient[typical].to_numpy())
-    predicted, labels = network.head.infer(f).logits.argmax(1), make_training_labels(sample, network)[0]
-    unused = [name for index, name in enumerate(network.design.classes) if index not in predicted]
-    return isinstance(network.head, Rulebook) and has_collapsed(predicted, labels), unused
+    return f, sample
+
+
+def _points_for(network: Network, f: Tensor, table: pd.DataFrame) -> Head:
+    """A table of points on a rulebook's own concept scores, from the vectors `f` of the images of `table`."""
+    labels, known = (part.cpu() for part in make_training_labels(table, network))
+    kept = known.isnan() | (torch.rand(known.shape) >= _DEFAULTS["cbm"][-1])
+    imposed = torch.where(kept, network.head.infer(f).concepts.cpu(), known)
+    points = fit_head(replace(network.design, head="cbm"), f.cpu(), labels, torch.ones(len(f)), imposed)
+    points.get_submodule("scores").load_state_dict(network.head.get_submodule("scores").state_dict())
+    return points.to(network.device)
 
 # %% ../../nbs/training/trainer.ipynb #829c5041
-def train_network(network: Network, cohort: Cohort, config: TrainConfig) -> dict[str, Any]:
-    """Train a new `network` on the cohort's images that are not for testing. Gives fields of its `ModelMetadata`."""
+def _hold_concepts(network: Network, cohort: Cohort, seed: int) -> list[dict[str, Any]]:
+    """Set aside the concepts of `network` that do not pass. Gives the rows of `check_concepts`."""
+    checks = check_concepts(design := network.design, network.backbone, cohort, seed)
+    network.design = replace(design, set_aside=(*design.set_aside, *checks.index[~checks.passed]))
+    with seeded(seed):
+        network.head.layout = network.design.make_head().layout
+    return to_jsonable(checks.reset_index().to_dict("records"))
+
+
+def train_network(network: Network, cohort: Cohort, config: TrainConfig, choose: bool = False) -> dict[str, Any]:
+    """Train a new `network` on the cohort's images that are not for testing. Gives fields of its `ModelMetadata`.
+
+    With `choose`, a rulebook is replaced by a table of points unless rules suffice.
+    """
     seen = cohort.keep(cohort.table.split != "test", "")
+    check_training_rows(seen.table, network)
+    begin("Preparing the images")
+    checks = [] if network.design.has_bypass else _hold_concepts(network, seen, config.seed)
     masks, notes = collect_masks(network, seen), []
-    untrained = copy.deepcopy(network.state_dict()) if isinstance(network.head, Rulebook) else {}
     history = fit(network, seen, config, masks)
-    collapsed, unused = _look_back(network, seen.table)
-    if collapsed:
-        epochs = max(config.epochs, default_schedule(network.design.depth, (seen.table.split == "train").sum())[1])
-        config = replace(config, epochs=epochs, lambda_concept=config.lambda_concept / 10)
-        network.familiarity = None
-        network.load_state_dict(untrained)
-        history = fit(network, seen, config, masks)
-        collapsed, unused = _look_back(network, seen.table)
-        if collapsed:
-            raise InputError(
-                "The rulebook collapsed twice: it gives one class to nearly every image. These concepts, as the model "
-                "sees them, do not tell the classes apart. Add concepts, correct their labels, or set `head` to fused."
-            )
-        notes.append(
-            f"The rulebook collapsed to one answer, and was trained again for up to {epochs} epochs with "
-            f"lambda_concept = {config.lambda_concept:g}. Check that its concepts still match their labels."
+    f, sample = _look_back(network, seen.table)
+    predicted, labels = network.head.infer(f).logits.argmax(1), make_training_labels(sample, network)[0]
+    collapsed = isinstance(network.head, Rulebook) and has_collapsed(predicted, labels)
+    if choose:
+        train, val = (sample.split == "train").to_numpy(), seen.table[seen.table.split == "val"]
+        with seeded(config.seed):
+            points = _points_for(network, f[train], sample[train])
+        f_val = describe_images(network, val.image.tolist(), cached=True)[0]
+        truth = make_training_labels(val, network)[0].cpu().numpy()
+        if collapsed or not rules_suffice(network.head.infer(f_val), points.infer(f_val), truth):
+            network.head, network.design = points, replace(network.design, head="cbm")
+            predicted = points.infer(f).logits.argmax(1)
+    elif collapsed:
+        raise InputError(
+            "The rulebook collapsed: it gives one class to nearly every image. These concepts, as the model sees them, "
+            "do not tell the classes apart. Raise `epochs`, add concepts, or leave `head` out, to allow points."
         )
-    if unused:
+    if unused := [name for index, name in enumerate(network.design.classes) if index not in predicted]:
         notes.append(f"Caution: the model gave none of its own images the class {format_list(unused)}.")
-    counts, taught = (dict(Counter(masks.names)), masks.teaches[:, 1:].any(0).tolist()) if masks else ({}, [])
-    lent = [name for name, was in zip(network.design.concepts, taught, strict=False) if was and name not in counts]
-    rows = history.to_dict("records")
-    return {"plan": config.as_stored(), "history": rows, "masks": counts, "lent_masks": lent, "notes": notes}
+    counts, lent = dict(Counter(masks.names)) if masks else {}, list(network.design.guided)
+    if failed := [row["concept"] for row in checks if not row["passed"]]:
+        notes.append(f"These concepts did not pass on held-out marks, and take no part: {', '.join(failed)}.")
+    made = {"plan": config.as_stored(), "history": history.to_dict("records"), "concept_checks": checks}
+    return made | {"masks": counts, "lent_masks": lent, "notes": notes}
