@@ -68,6 +68,10 @@ def test_every_heads_map_points_at_the_lesion_of_either_class(table, head):
     cohort = cohort_of(table, "halo", mask="x,y,w,h")
     model = ms.train_classifier(cohort, head, epochs=12, **QUICK)
     for label, rows in cohort.table.query("split == 'test'").groupby("label").image:
-        cards = {path: model.explain(path, {"halo": label == "malignant"} if model.concepts else None) for path in rows[:5]}
-        maps = [(heat, path) for path, card in cards.items() for heat in [card.saliency, *card.concept_saliency.values()]]
+        cards = {
+            path: model.explain(path, {"halo": label == "malignant"} if model.concepts else None) for path in rows[:5]
+        }
+        maps = [
+            (heat, path) for path, card in cards.items() for heat in [card.saliency, *card.concept_saliency.values()]
+        ]
         assert np.mean([peak_inside(heat, cohort.masks(path)["dx"]) for heat, path in maps]) >= 0.6, label
