@@ -82,6 +82,15 @@ def test_a_model_tuned_under_a_fitted_head_predicts_as_it_did():
     np.testing.assert_allclose(model.predict(sorted(STORED.glob("phantom_*.png"))), then, atol=2e-3)
 
 
+def test_models_of_discovered_concepts_and_of_outlines_answer_as_they_did():
+    found, outlined = models = [ms.load_model(STORED / name) for name in ("model_8_discovered", "model_8_outlined")]
+    for model, name in zip(models, ["discovered", "outlined"], strict=True):
+        now, then = answers(model, "phantom_*.png"), pd.read_csv(STORED / f"model_8_{name}/expected.csv")
+        pd.testing.assert_frame_equal(now, then, atol=5e-3)
+    assert found.renamed({"concept 1": "fog"}).concepts[0] == "fog" and found.network.design.struck == ("tag",)
+    assert outlined.network.design.guided and outlined.concept_checks.passed.any()
+
+
 def test_an_old_model_scores_new_images_and_says_what_it_lacks(tmp_path, capsys):
     old, paths = STORED / "model_4_with_card", sorted(map(str, STORED.glob("phantom_*.png")))
     assert main(["predict", str(old), *paths, "--out", str(tmp_path / "scores.csv")]) == 0

@@ -327,7 +327,7 @@ def refuse_overlap(
     )
 
 # %% ../../nbs/training/saving.ipynb #bd636b3a
-# 7 had no `discovered` or `struck` in its design, and nothing after `notes`.
+# 7 had no `discovered`, `struck`, `outlined` or `guided` in its design, and nothing after `notes`.
 # 6 had no `head_first` in its design.
 # 5 had no key to its `patients`, and no threshold unless one was asked for.
 # 4 had nothing after `results`, no familiarity, and no `spatial`, `exclusive` or `set_aside` in its design.
