@@ -244,7 +244,10 @@ def decide_on(
     )
     logits, width = f[:, WIDTH:], WIDTH + len(kept)
     within, overall = (correlations(logits, logits[:, len(kept) :], by).abs() for by in (labels, None))
-    stand_ins = tuple(name for name, row in zip(kept, within, strict=False) if (row >= STAND_IN).any())
+    maps = neck.maps(patch_features(sample.image[:256].tolist(), network.backbone).to(network.device))
+    places = maps.sigmoid().movedim(1, -1).flatten(0, 2).cpu()
+    alike = (within >= STAND_IN) | (correlations(places, places[:, len(kept) :]) >= TWIN)
+    stand_ins = tuple(name for name, row in zip(kept, alike, strict=False) if row.any())
     if len(stand_ins) == len(kept):
         raise InputError(f"Without {format_list(struck)} and any stand-ins, no concept is left. Strike out fewer.")
     weight = unlinking_weights(logits[:, len(kept) :], labels)
