@@ -280,7 +280,7 @@ def fit_direction(
 
     With it come its `pooling` and the mean scores to expect where it is `absent` and `present`; and its `cross_check`.
     """
-    present, label, patient = (examples[name].to_numpy() for name in ("present", "label", "patient"))
+    present, label, patient = (examples[name].to_numpy(copy=True) for name in ("present", "label", "patient"))
     matrices = {pooling: whitening.get(pooling, whitening["whole"]) for pooling in POOLINGS}
     fold, marks = deal_patients(patient, present, 4, seed + 1), torch.tensor(present).float()[:, None]
 

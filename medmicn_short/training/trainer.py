@@ -658,10 +658,17 @@ def train_network(network: Network, cohort: Cohort, config: TrainConfig, choose:
     begin("Preparing the images")
     checks = [] if network.design.has_bypass else _hold_concepts(network, seen, config.seed)
     masks, notes = collect_masks(network, seen), []
-    history = fit(network, seen, config, masks)
-    f, sample = _look_back(network, seen.table)
-    predicted, labels = network.head.infer(f).logits.argmax(1), make_training_labels(sample, network)[0]
-    collapsed = isinstance(network.head, Rulebook) and has_collapsed(predicted, labels)
+    usual = default_schedule(network.design.depth, (seen.table.split == "train").sum())[1]
+    while True:
+        history, (f, sample) = fit(network, seen, config, masks), _look_back(network, seen.table)
+        predicted, labels = network.head.infer(f).logits.argmax(1), make_training_labels(sample, network)[0]
+        collapsed = isinstance(network.head, Rulebook) and has_collapsed(predicted, labels)
+        if choose or not collapsed or config.epochs >= usual:
+            break
+        notes.append(
+            f"With `epochs` at {config.epochs} the rulebook collapsed, so it was trained for up to {usual} more."
+        )
+        config = replace(config, epochs=usual + config.head_epochs)
     if choose:
         train, val = (sample.split == "train").to_numpy(), seen.table[seen.table.split == "val"]
         with seeded(config.seed):
@@ -671,10 +678,11 @@ def train_network(network: Network, cohort: Cohort, config: TrainConfig, choose:
         if collapsed or not rules_suffice(network.head.infer(f_val), points.infer(f_val), truth):
             network.head, network.design = points, replace(network.design, head="cbm")
             predicted = points.infer(f).logits.argmax(1)
+            notes.append("Rules did worse than a table of points, so the head is cbm.")
     elif collapsed:
         raise InputError(
             "The rulebook collapsed: it gives one class to nearly every image. These concepts, as the model sees them, "
-            "do not tell the classes apart. Raise `epochs`, add concepts, or leave `head` out, to allow points."
+            "do not tell the classes apart. Add concepts or marks, or leave `head` out, to allow points."
         )
     if unused := [name for index, name in enumerate(network.design.classes) if index not in predicted]:
         notes.append(f"Caution: the model gave none of its own images the class {format_list(unused)}.")
