@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.own import audit_model as audit_model
     from medmicn_short.api.own import audit_scores as audit_scores
     from medmicn_short.api.own import predict_corrected as predict_corrected
+    from medmicn_short.api.review import review as review
     from medmicn_short.api.scan import scan_shortcuts as scan_shortcuts
     from medmicn_short.api.sources import with_findings as with_findings
     from medmicn_short.api.stress import stress_test as stress_test
@@ -58,6 +59,7 @@ _HOMES = {
     "fairness_report": "api.fairness",
     "compare_runs": "api.compare",
     "explore": "api.explorer",
+    "review": "api.review",
     "Classifier": "api.classifier",
     "load_model": "api.classifier",
     "cross_validate": "api.training",

@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from filelock import FileLock
-from PIL import Image
+from PIL import Image, ImageDraw
 from scipy.special import expit
 
 import medmicn_short as ms
@@ -39,8 +39,29 @@ def once(tmp_path, tmp_path_factory):
 
 @pytest.fixture
 def tutorial_run(once, run_report):
-    # With all 1,600 patients the remedy leaves about a quarter of the unfairness. With 700 it can leave half.
-    return once(lambda: run_report("tutorial", image_size=64, n_seeds=2))
+    return once(lambda: run_report("tutorial", image_size=64))
+
+
+@pytest.fixture
+def bypass_run(once, request, tmp_path):
+    """An audit of concept models, and its remedies, where a tag that no concept names marks the site."""
+    from medmicn_short.api.jobs import ShortSweep
+
+    def make():
+        request.getfixturevalue("honest_steps")
+        table = ms.load_cohort("phantom", patients=700, association=2).table.drop(columns="split")
+        tagged = np.random.default_rng(0).random(len(table)) < np.where(table.label == "1", 0.9, 0.1)
+        for row, path in table.image[tagged].items():
+            ImageDraw.Draw(image := Image.open(path)).rectangle((6, 6, 18, 18), fill=255)
+            table.loc[row, "image"] = str(tmp_path / f"{row}.png")
+            image.save(table.image[row])
+        table.assign(site=np.where(tagged, "B", "A")).to_csv(tmp_path / "labels.csv", index=False)
+        data = {"table": str(tmp_path / "labels.csv"), "attribute": "site", "concepts": "basal haze, nodule"}
+        small = {"image_size": 64, "n_scales": 3, "n_seeds": 2, "cross_fit": False, "out_dir": str(tmp_path / "out")}
+        audit = ShortSweep(model="micn", mitigate="concepts", protect="Bypass", **data, **small).run()
+        assert max(divmod(int(audit.naming.where.overlap.argmax()), 64)) < 12
+
+    return once(make)
 
 
 @pytest.fixture
@@ -87,7 +108,7 @@ def classifier_run(once, run_cells, tmp_path):
         table = ms.load_cohort("phantom", patients=150).table.rename(columns={"label": "Diagnosis"})
         table["<b>=haze$"] = (0.1 + 0.8 * table["basal haze"]).mask(table.index % 3 == 0)
         table.to_csv(tmp_path / "labels.csv", sep=";", decimal=",", index=False)
-        settings = {"depth": "head", "image_size": 64, "epochs": 3}
+        settings = {"head": "fused", "depth": "head", "image_size": 64, "epochs": 3}
         run_cells("train_micn", table="labels.csv", task="diagnosis", concepts="<b>=haze$, nodule", **settings)
 
     return once(make)
@@ -124,5 +145,40 @@ def folds_run(once, run_cells, tmp_path):
         settings = {"head": "rulebook", "depth": "head", "image_size": 96, "stage": 2, "epochs": 20}
         with pytest.warns(UserWarning, match="too few patients to promise 95% sensitivity"):
             run_cells("train_micn", attributes="age", folds=3, sensitivity=0.95, **data, **settings)
+
+    return once(make)
+
+
+MARKED = {"backbone": "resnet18", "image_size": 64, "stage": 2, "epochs": 8, "head": "rulebook", "n_concepts": 10}
+
+
+def marked_cohort(folder):
+    return ms.Cohort.from_table(folder / "labels.csv", label="ill")
+
+
+@pytest.fixture
+def marked_run(once, tmp_path):
+    """A `model` from the diagnoses in `labels.csv`. Most of the ill have a red spot and a tag, and half of all a dot.
+
+    The files are bitmaps, whose bytes no library's version changes, since a stored review knows them by their hashes.
+    """
+
+    def make():
+        rng, rows = np.random.RandomState(0), []
+        for number in range(300):
+            split, ill = "train" if number < 190 else "val" if number < 240 else "test", number % 2
+            spot, tag, dot = rng.random_sample(3) < [0.1 + 0.8 * ill, 0.15 + 0.7 * ill, 0.5]
+            pixels, (x, y) = rng.randint(90, 130, (64, 64, 3)).astype("uint8"), rng.randint(28, 50, 2)
+            if spot:
+                pixels[y : y + 12, x : x + 12] = 190, 50, 50
+            if tag:
+                pixels[3:16, 3:16], pixels[6:13, 6:13] = 255, 0
+            if dot:
+                pixels[x : x + 8, 6:14] = 40, 60, 240
+            Image.fromarray(pixels).save(path := tmp_path / f"{number}.bmp")
+            rows.append((path, number, ill, split, spot, tag, dot))
+        columns = ["image", "patient", "ill", "split", "spot", "tag", "dot"]
+        pd.DataFrame(rows, columns=columns).to_csv(tmp_path / "labels.csv", index=False)
+        ms.train_classifier(marked_cohort(tmp_path), **MARKED).save(tmp_path / "model")
 
     return once(make)

@@ -1,5 +1,6 @@
-"""The explorer in a real JupyterLab, driven by headless Chromium."""
+"""The explorer and the review in a real JupyterLab, driven by headless Chromium."""
 
+import json
 import re
 from pathlib import Path
 
@@ -106,3 +107,43 @@ def test_filters_and_flips_and_the_card_that_a_saved_notebook_keeps(lab, tmp_pat
     expect(still.locator("img")).to_be_visible()
     expect(still).to_contain_text(re.compile(f"{re.escape(miss['name'])}.*Predicted: no effusion"))
     assert "model not found" not in exported and "widget-view" not in page.locator("body").inner_html()
+
+
+def test_a_clinician_names_strikes_out_teaches_and_undoes(lab, marked_run, tmp_path):
+    page, file = lab.page, tmp_path / "review.json"
+    page.set_default_timeout(120_000)
+    cohort = f"ms.Cohort.from_table({str(marked_run / 'labels.csv')!r}, label='ill')"
+    call = f"ms.review(ms.load_model({str(marked_run / 'model')!r}), {cohort}, {str(file)!r})"
+    lab.open("review.ipynb", [f"import medmicn_short as ms\n{call}"])
+    lab.run_cell(0)
+    review = page.locator(".medmicn-review")
+    menu, name = review.get_by_label("Concept", exact=True), review.get_by_label("Name", exact=True)
+
+    def press(words):
+        review.get_by_role("button", name=words, exact=True).click()
+
+    expect(review.get_by_alt_text("where the concept is strongest")).to_have_count(2)
+    name.fill("<i>$spot$")
+    press("Next")  # leaving the box gives the name to the concept that was shown
+    expect(menu.locator("option:checked")).to_contain_text(re.compile(r"concept\s2"))
+    expect(menu).to_contain_text(re.compile(r"concept\s1:\s<i>\$spot\$"))
+    name.fill("<i>$spot$")
+    name.press("Enter")
+    expect(review.get_by_role("status").first).to_contain_text("The name '<i>$spot$' is taken")
+    press("Strike out")
+    expect(review).to_contain_text("It is struck out.")
+    press("Undo")
+    expect(review.get_by_role("button", name="Strike out")).to_be_visible()
+
+    review.get_by_label("Your own").fill("dot")
+    press("Teach it")
+    for number, question in enumerate(review.locator(".medmicn-page > *").nth(n) for n in range(10)):
+        question.get_by_role("button", name="Yes" if number % 2 else "No").click()
+    expect(review).to_contain_text("10 marks so far")
+    expect(review.locator(".medmicn-page .mod-active")).to_have_count(0)
+    press("Undo")
+    expect(review.locator(".medmicn-page .mod-active")).to_have_text(["No", "Yes"] * 4 + ["No"])
+    page.screenshot(path=tmp_path / "review.png")
+    assert [step["action"] for step in json.loads(file.read_text())["steps"]] == ["name"] * 2 + ["mark"] * 9
+    expect(page.locator(".medmicn-kept")).to_be_hidden()
+    expect(review.locator("i", has_text="spot")).to_have_count(0)

@@ -246,6 +246,7 @@ def summary_in(folder):
 
 def check_readme(made):
     assert "site" in pd.read_csv("results/shortcut_scan/findings.csv").name.tolist()
+    assert summary_in("train_micn")["model"]["discovered"]
 
 
 def check_own_data(made):
@@ -294,7 +295,7 @@ def check_classifier(made):
     np.testing.assert_allclose(made.model.predict(saved.image[:3].tolist())["1"], saved.p_1[:3], atol=1e-3)
     np.testing.assert_allclose(made.model.predict(made.paths)["1"], scores.p_1[:2], atol=1e-4)
     assert scores.image.tolist() == made.rows.image.tolist() and {"predicted", "unfamiliar"} <= set(scores)
-    assert list(made.model.concept_scores(made.paths)) == ["ulcer"]
+    assert made.model.concepts[0] == summary_in("train_micn")["model"]["concepts"][0] == "basal haze"
     assert made.model.operating_point.specificity[0] >= 0.9
     assert len(made.cv.predictions) == len(made.rows)
     assert "cross-validated" in Path("my_model/model_card.html").read_text(encoding="utf-8")

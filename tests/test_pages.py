@@ -124,6 +124,7 @@ def faults_of(browser, file):
     [
         ("tutorial_run", "report.html"),
         ("tutorial_run", "model/model_card.html"),
+        ("bypass_run", "report.html"),
         ("checkpoint_run", "report.html"),
         ("fairness_run", "report.html"),
         ("classifier_run", "report.html"),

@@ -7,7 +7,6 @@ import sys
 
 import numpy as np
 import pandas as pd
-import pytest
 from runs import summary_of
 
 import medmicn_short as ms

@@ -70,7 +70,7 @@ if TYPE_CHECKING:
     from medmicn_short.report.result import Result
 
 # %% ../../nbs/api/jobs.ipynb #12254014
-_PATHS = {"table", "test_table", "concept_labels", "boxes", "checkpoint", "examples", "scan_dir"}
+_PATHS = {"table", "test_table", "concept_labels", "boxes", "checkpoint", "examples", "scan_dir", "review"}
 _READING, _LOADING, _WRITING = "Reading the data", "Loading PyTorch", "Writing the report"
 
 
@@ -386,6 +386,7 @@ class TrainMicn(FoldsConfig, ClassifierConfig, Job):
     first = ("table", "task", "concepts")
 
     attributes: NameList = option(None, "data", "Columns for the subgroup table. The default is the data set's.")
+    review: str | None = option(None, "model", "A file from `ms.review`: its names, strikes and taught concepts.")
     out_dir: str = out_dir_option("results/train_micn")
 
     def wanted(self) -> list[str]:
@@ -399,15 +400,24 @@ class TrainMicn(FoldsConfig, ClassifierConfig, Job):
     def _check_folds(self) -> Self:
         if self.repeats > 1 and not self.folds:
             raise InputError("`repeats` is for a cross-validation. Give `folds` too, such as 5.")
+        if self.review and self.folds:
+            raise InputError(
+                "`folds` tests every patient, and a review has seen most of them. Give only one of the two."
+            )
         return self
 
     def work(self, cohort: Cohort, place: Path) -> "Result":
         from medmicn_short import cross_validate, evaluate_classifier, train_classifier
+        from medmicn_short.api.review import read_review, refuse_seen, replay_review
 
         if self.folds:
             return cross_validate(cohort, **self.arguments_of(cross_validate))
+        if file := self.review and Path(self.review).expanduser():
+            refuse_seen(read_review(file), cohort, file)  # before the long part
         model = train_classifier(cohort, **self.arguments_of(train_classifier))
         model.save(place / "model")
+        if file:
+            model = replay_review(model, cohort, file)
         if not self.augment_with:
             return evaluate_classifier(model, cohort)
         begin(PLAIN_STEP, bar=False)

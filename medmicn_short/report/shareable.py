@@ -28,7 +28,7 @@ from ..metrics.subgroups import BANDS, CROSS
 # %% ../../nbs/report/shareable.ipynb #0d58af99
 LEFT_OUT, UNNAMED = "(left out)", "unnamed group"
 PLACES = {"table", "test_table", "data_dir", "out_dir", "boxes", "checkpoint", "examples", "concept_labels"}
-PLACES |= {"concept_set", "vlm", "llm_url", "scheduler", "where", "scan_dir"}
+PLACES |= {"concept_set", "vlm", "llm_url", "scheduler", "where", "scan_dir", "review"}
 _ORDINARY = {"table", "scores", "embeddings", "images", "data", "train", "val", "test", "patients", "labels", "model"}
 
 
