@@ -670,7 +670,7 @@ def train_network(network: Network, cohort: Cohort, config: TrainConfig, choose:
         )
         config = replace(config, epochs=usual + config.head_epochs)
     if choose:
-        train, val = (sample.split == "train").to_numpy(), seen.table[seen.table.split == "val"]
+        train, val = (sample.split == "train").to_numpy(copy=True), seen.table[seen.table.split == "val"]
         with seeded(config.seed):
             points = _points_for(network, f[train], sample[train])
         f_val = describe_images(network, val.image.tolist(), cached=True)[0]
