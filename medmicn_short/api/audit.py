@@ -30,7 +30,14 @@ from ..core.progress import begin, plan, track
 from ..core.settings import pick_device
 from ..data.augmentation import check_edits
 from ..data.cohort import IMAGE_RECORDS, Cohort, record_images, resolve_names
-from ..data.extra_tables import array_cohort, as_features, as_scores, get_name, proposed_caution
+from medmicn_short.data.extra_tables import (
+    array_cohort,
+    as_features,
+    as_scores,
+    get_name,
+    proposed_caution,
+    with_groups_to_compare,
+)
 from ..data.splits import assign_splits, subsample
 from ..data.tables import same_index
 from ..data.values import MAX_GROUPS, usual_kind
@@ -38,7 +45,7 @@ from ..explain.rules import rules_by_group
 from ..explain.saliency import AttributeSaliency
 from ..metrics.comparison import compare
 from ..metrics.fairness import adjust_verdicts, judge_errors
-from ..metrics.predictions import Predictions, Targets, split_folds
+from ..metrics.predictions import Predictions, Targets, out_of_fold, split_folds
 from ..metrics.risks import fit_calibration
 from ..metrics.subgroups import Subgroups, analyse_subgroups
 from ..models.adapters import ModelAdapter
@@ -119,6 +126,8 @@ class Mitigation:
     remedy: MitigatedModel
     comparison: pd.DataFrame  # test_set, measure, before, after, change, low, high
     model: Classifier
+    baseline: Classifier  # the same model without the remedy
+    scores: pd.DataFrame  # of each test image: `score` and `after`, in log odds over each model's threshold
     alternatives: pd.DataFrame | None  # method, dropped, chosen, auc, balanced_auc, unfairness, sensitivity
     cured: pd.DataFrame | None = None  # after `augment`, as from `measure_cure`
 
@@ -199,7 +208,7 @@ class Audit(Result):
         if naming := self.naming:
             tables |= {"carriers": naming.carriers.parts, "rules": naming.rules, "changed": naming.changed}
         if done := self.mitigation:
-            tables["mitigation"] = done.comparison
+            tables |= {"mitigation": done.comparison, "mitigation_scores": done.scores}
             tables |= {} if done.alternatives is None else {"remedies": done.alternatives}
             tables |= {} if done.cured is None else {"cured": done.cured}
         return tables | (self.check.tables if self.check else {})
@@ -207,7 +216,8 @@ class Audit(Result):
     def save_extras(self, folder: Path) -> None:
         if self.mitigation:
             self.mitigation.model.save(folder / "model")
-        if self.naming:
+            self.mitigation.baseline.save(folder / "baseline_model")
+        elif self.naming:
             self.naming.model.save(folder / "baseline_model")
         if self.check:
             self.check.save_extras(folder)
@@ -222,6 +232,7 @@ def prepare_audit(
 ) -> tuple[Cohort, Targets, list[str]]:
     """The rows to audit, their targets, and what was assumed. The user may give their `own` model, or have `scored`."""
     has_model, attribute = scored or own is not None, validate_choice("attribute", config.attribute, cohort.attributes)
+    cohort, mixed = with_groups_to_compare(cohort, attribute, has_model)
     cohort = drop_unknown(cohort, attribute)
     targets = make_targets(cohort, attribute, config.attribute_kind, config.top_k)
     check_conflicts(config, targets.classes, has_model, own is None or own.tunable)
@@ -233,7 +244,7 @@ def prepare_audit(
     cohort, cautions = hold_out(cohort, own) if has_model else (cohort, [])
     if attribute in cohort.proposed:
         cautions.append(proposed_caution([attribute]))
-    return cohort, replace(targets[keep], split=cohort.table.split.to_numpy(str)), cautions
+    return cohort, replace(targets[keep], split=cohort.table.split.to_numpy(str)), [*mixed, *cautions]
 
 # %% ../../nbs/api/audit.ipynb #7c5864e1
 MOST_SPLITS, MIN_TRAINING_PATIENTS = 21, 20
@@ -303,18 +314,28 @@ def _trace(
     return ConceptAttribution(carriers, model, baseline, rules, where, changed, cards)
 
 # %% ../../nbs/api/audit.ipynb #7bcc1d4c
+def _both_scores(cohort: Cohort, baseline: Predictions, remedy: Predictions) -> pd.DataFrame:
+    """Each fold has a threshold of its own. With those taken off, a threshold of 0 gives every decision."""
+    margins = {
+        name: out_of_fold(model.targets, [one.scores.astype(float) - one.threshold for one in model.folds])
+        for name, model in {"score": baseline, "after": remedy}.items()
+    }
+    table = cohort.listed().assign(split=baseline.targets.split).join(cohort.table[list(cohort.attributes)])
+    return table.assign(**margins)[table.split == "test"]
+
+
 def _mitigate(
     cohort: Cohort,
     baseline: Predictions,
     config: AuditConfig,
     frozen: _Frozen,
     concepts: Concepts | None,
-    nominees: Sequence[Sequence[str]],
+    naming: ConceptAttribution | None,
     tune: Tune | None,
 ) -> Mitigation:
     task, device, alternatives = (frozen[1], baseline), _device(config), None
-    if concepts and config.mitigate == "concepts":
-        remedy, tried = mitigate_by_concepts(*task, config, device, concepts, nominees, tune)
+    if concepts and naming and config.mitigate == "concepts":
+        remedy, tried = mitigate_by_concepts(*task, config, device, concepts, naming.carriers.nominees, tune)
         begin("Trying the general remedies")
         others = [config.model_copy(update={"mitigate": method}) for method in ("subsample", "reverse")]
         general = [fit_mitigation(*task, other, device, concepts, tune) for other in track(others)]
@@ -330,15 +351,17 @@ def _mitigate(
     def export(one: MitigatedModel, **plan: Any) -> Classifier:
         return Classifier(*export_model(cohort, config, frozen, one.fitted, one.predictions.threshold, **plan))
 
-    if config.mitigate != "augment":
-        return Mitigation(remedy, comparison, export(remedy, **how), alternatives)
     fold, own = split_folds(baseline.targets)[0], baseline.folds[0]
-    first, unlimited = Predictions.from_folds(fold, [own.scores], [own.threshold]), {"fairness_limit": None}
-    plain = fit_mitigation(frozen[1], first, config.model_copy(update=unlimited), device, concepts, tune)
-    model = export(remedy, **how, augment_with=config.augment_with)
-    return Mitigation(
-        remedy, comparison, model, None, what_was_cured(export(plain), model, cohort, [fold.attribute.name])
-    )
+    if naming:
+        plain = naming.model
+    else:
+        first = Predictions.from_folds(fold, [own.scores], [own.threshold])
+        untreated = config.model_copy(update={"mitigate": None, "fairness_limit": None})
+        plain = export(fit_mitigation(frozen[1], first, untreated, device, None, tune), attribute=how["attribute"])
+    edited, scores = config.mitigate == "augment", _both_scores(cohort, baseline, remedy.predictions)
+    model = export(remedy, **how, **{"augment_with": config.augment_with} if edited else {})
+    cured = what_was_cured(plain, model, cohort, [fold.attribute.name]) if edited else None
+    return Mitigation(remedy, comparison, model, plain, scores, alternatives, cured)
 
 # %% ../../nbs/api/audit.ipynb #cef19fb7
 def _run_sweep(
@@ -377,9 +400,9 @@ def _run_sweep(
     found: dict[str, Any] = {"evidence": measures, "sweep_verdict": verdict, "naming": naming}
     if frozen and config.mitigate:
         begin("Fitting the remedy")
-        baseline, nominees = (naming.baseline, naming.carriers.nominees) if naming else (measures.baseline, ())
+        baseline = naming.baseline if naming else measures.baseline
         found["mitigation"] = _mitigate(
-            cohort, baseline, config, frozen, concepts, nominees, tuning.tune if tuning else None
+            cohort, baseline, config, frozen, concepts, naming, tuning.tune if tuning else None
         )
     return found, devices if tuning else []
 

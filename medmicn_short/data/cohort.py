@@ -452,6 +452,7 @@ class Cohort:
     dealt_split: bool = False  # whether we drew the split, so that an audit may rotate it
     dealt_val: bool = False  # whether we drew the validation rows, on which another's model may have been trained
     listed_test: frozenset[str] | None = None  # the paths on the publisher's test list, which the split need not follow
+    former_test: frozenset[str] = frozenset()  # the paths that were the test split, until a test table took their place
     scaling: PixelScaling = DEFAULT_SCALING  # how the images' stored values become brightness
     header_patients: bool = False  # whether `patient` numbers the identifiers in the DICOM headers
     sources: tuple[str, ...] = ()  # any of a public data set's name, "skincon" and "test_table"

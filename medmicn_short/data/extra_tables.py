@@ -4,8 +4,9 @@
 
 # %% auto #0
 __all__ = ['RECORD_FORMAT', 'FIRST_FLAGGED', 'match_images', 'mark_automatic', 'with_concept_labels', 'with_only_concepts',
-           'with_test_table', 'proposed_caution', 'add_findings', 'as_features', 'well_one', 'match_classes',
-           'as_scores', 'get_name', 'array_cohort', 'named_columns', 'scored_cohort', 'read_score_table', 'list_images']
+           'with_test_table', 'with_groups_to_compare', 'proposed_caution', 'add_findings', 'as_features', 'well_one',
+           'match_classes', 'as_scores', 'get_name', 'array_cohort', 'named_columns', 'scored_cohort',
+           'read_score_table', 'list_images']
 
 # %% ../../nbs/data/extra_tables.ipynb #1929eb57
 import json
@@ -171,6 +172,11 @@ def _test_cohort(
     return replace(cohort, table=rows, notes=tuple(notes), written=written, masks=masks, header_patients=False)
 
 # %% ../../nbs/data/extra_tables.ipynb #130c081d
+def _moved_note(count: int) -> str:
+    trained = counted(count, "image[s] that [was|were] held out before [was|were] trained on")
+    return f"The test split is the test table. The {trained}."
+
+
 def with_test_table(
     cohort: Cohort,
     table: str | Path,
@@ -203,17 +209,32 @@ def with_test_table(
             f"Patient {format_list(shared)} is in {path.name} and in {cohort.name}. Remove them from one or, if they "
             "are different people, name them differently in a `patient` column."
         )
-    moved = (cohort.table.split == "test").sum()
+    moved = frozenset(cohort.table.image[cohort.table.split == "test"])
     joined = pd.concat([cohort.table.replace({"split": {"test": "train"}}), test.table], ignore_index=True)
     scaling, scaled = choose_scaling(joined.image.tolist(), cohort.scaling.window, cohort.scaling.bit_depth)
     notes = [*cohort.notes, *test.notes, *(note for note in scaled if note not in cohort.notes)]
-    trained = counted(moved, "image[s] that [was|were] held out before [was|were] trained on")
-    notes.append(f"The test split is the test table. The {trained}.")
+    notes.append(_moved_note(len(moved)))
     written = {**cohort.written, **test.written}
     whole = replace(test, table=joined, notes=tuple(notes), written=written, scaling=scaling, dealt_split=False)
-    whole = replace(whole, listed_test=None)
+    whole = replace(whole, listed_test=None, former_test=moved)
     whole, copies = replace(whole, sources=(*cohort.sources, "test_table")), leaked_copies(joined.image, joined.split)
     return whole.drop_copies(copies, f"{copies.sum():,} copies of held-out images were left out of an earlier split.")
+
+# %% ../../nbs/data/extra_tables.ipynb #ab325664
+def with_groups_to_compare(cohort: Cohort, attribute: str, has_model: bool = False) -> tuple[Cohort, list[str]]:
+    """`cohort` with a test split in which `attribute` can vary, and what a report must then say."""
+    table = cohort.table
+    if not cohort.former_test or table[attribute][table.split == "test"].nunique() != 1:
+        return cohort, []
+    table = table.assign(split=table.split.mask(table.image.isin(cohort.former_test), "test"))
+    notes = tuple(note for note in cohort.notes if note != _moved_note(len(cohort.former_test)))
+    sources = tuple(source for source in cohort.sources if source != "test_table")
+    caution = (
+        f"The test table has one {attribute} only, so the first table's test patients were tested beside it. The "
+        "overall figures are of both tables, and the table of groups gives each apart."
+    )
+    flattered = ["If your model was trained on those patients, they flatter it."] if has_model else []
+    return replace(cohort, table=table, notes=notes, sources=sources, former_test=frozenset()), [caution, *flattered]
 
 # %% ../../nbs/data/extra_tables.ipynb #df32d832
 def proposed_caution(names: Sequence[str]) -> str:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ErrorSum', 'two_sided_p', 'fit_logistic', 'logistic_influence', 'confounder_columns', 'regress_out',
            'clustered_slope', 'slope_interval', 'fit_logistic_batch', 'contrast_columns', 'image_weights', 'Stratum',
-           'Dependence', 'dependence_test', 'confirm_by_holm']
+           'Dependence', 'dependence_test', 'holm_p_values', 'confirm_by_holm']
 
 # %% ../../nbs/metrics/inference.ipynb #85a3d24d
 import itertools
@@ -333,8 +333,12 @@ def dependence_test(strata: Iterable[Stratum]) -> Dependence:
     return Dependence(float(1 / np.mean(1 / np.clip(p_values, 1e-300, 1))), contrasts, directions)
 
 # %% ../../nbs/metrics/inference.ipynb #ca421c03
+def holm_p_values(p_values: np.ndarray) -> np.ndarray:
+    """For each of `p_values`, the lowest level at which Holm's method would confirm it."""
+    order = np.argsort(p_values, kind="stable")
+    return np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)[np.argsort(order)]
+
+
 def confirm_by_holm(p_values: np.ndarray, alpha: float) -> np.ndarray:
     """Which of `p_values` are significant, with a chance of at most `alpha` that any is so by accident."""
-    order = np.argsort(p_values, kind="stable")
-    passed = np.logical_and.accumulate(p_values[order] * np.arange(len(order), 0, -1) <= alpha)
-    return passed[np.argsort(order)]
+    return holm_p_values(p_values) <= alpha
