@@ -29,6 +29,7 @@ from ..metrics.subgroups import BANDS, CROSS
 LEFT_OUT, UNNAMED = "(left out)", "unnamed group"
 PLACES = {"table", "test_table", "data_dir", "out_dir", "boxes", "checkpoint", "examples", "concept_labels"}
 PLACES |= {"concept_set", "vlm", "llm_url", "scheduler", "where", "scan_dir", "review"}
+PLACES |= {"tables", "criteria", "after"}
 _ORDINARY = {"table", "scores", "embeddings", "images", "data", "train", "val", "test", "patients", "labels", "model"}
 
 
@@ -49,7 +50,7 @@ def find_names(value: Any, key: str = "") -> Iterator[str]:
             yield from find_names(item, "dataset" if (key, name) == ("cohort", "name") else name)
     elif isinstance(value, list | tuple):
         for item in value:
-            yield from find_names(item)
+            yield from find_names(item, key if key in PLACES else "")
     elif isinstance(value, str) and not _is_public(value):
         if key in ("dataset", "own", "where") or value.startswith("local-dir:"):
             yield value
@@ -81,12 +82,14 @@ class Redactor:
 
     def json(self, value: Any, key: str = "") -> Any:
         """`value` with the same keys, and without the names."""
+        if key == "hashes":  # of whole files, under the names of their parameters
+            return value
         if isinstance(value, Mapping):
             return {name: self.json(item, name) for name, item in value.items()}
         if key == "identifiers":  # a model's hashes of its patients' numbers, which could be tried one by one
             return []
         if isinstance(value, list | tuple):
-            return [self.json(item) for item in value if not isinstance(item, Private)]
+            return [self.json(item, key if key in PLACES else "") for item in value if not isinstance(item, Private)]
         if not isinstance(value, str):
             return value
         return LEFT_OUT if (_is_place(key, value) or key == "dataset") and not _is_public(value) else self.text(value)
@@ -196,6 +199,8 @@ class Anonymiser:
         if field == "notes":
             public = re.sub(r"(?<!\w)'(.+?)'(?!\w)", lambda m: m[0] if m[1] in self.allowed else LEFT_OUT, public)
         for before, group in sorted((one for one in self._spoken if one[1] in text), key=lambda one: -len(one[1])):
+            if before == "site " and field in ("notes", "cautions"):  # which name a site bare
+                before = ""
             pattern = rf"(?<![\w.]){re.escape(before + group)}(?!\w|\.\d)"
             public = re.sub(pattern, (before + self.aliases[group]).replace("\\", r"\\"), public)
         return text if public == text else type(text)(public)
@@ -215,9 +220,11 @@ class Anonymiser:
             return table.assign(**{name: self._values(table[name]) for name in {*table} & {*self.hidden}})
         owners = table.get("attribute", table.get("name", [column] * len(table)))
         fields = [name for name in table if _GROUP_FIELD.fullmatch(str(name)) and table[name].dtype.kind == "O"]
-        return table.assign(
-            **{name: pd.Series(map(self.group, table[name], owners), table.index, object) for name in fields}
-        )
+        columns = dict.fromkeys(fields, owners)
+        if self.hidden.get("site"):  # a validation's tables have a row for each
+            columns |= dict.fromkeys({*table} & {"site", "worst_site", "other_site"}, ["site"] * len(table))
+        named = {name: map(self.group, table[name], whose) for name, whose in columns.items()}
+        return table.assign(**{name: pd.Series(groups, table.index, object) for name, groups in named.items()})
 
     def copy(self, value: Any, column: str | None = None, field: str = "") -> Any:
         """`value`, which was found in a `field` of the results about `column`, without the names."""
