@@ -13,6 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
+from medmicn_short.api.jobs import TrainMicn
 
 STORED = Path(__file__).parent / "stored"
 
@@ -112,7 +113,8 @@ def test_a_run_with_another_seed_names_and_strikes_the_same_things(review, model
     np.testing.assert_allclose(reviewed.concept_scores(paths)["=<b>spot"], model.concept_scores(paths)[spot], atol=1e-4)
     assert reviewed.network.design.struck == ("tag",) and review.file.read_bytes() == saved
     assert "'=<b>spot" in (out / "concepts.csv").read_text() and "<b>spot" not in (out / "report.html").read_text()
-    assert main(["run", "train_micn", *words, "--review", str(review.file), "--folds", "2"]) != 0
+    with pytest.raises(ms.InputError, match="`folds` tests every patient"):
+        TrainMicn(review=str(review.file), folds=2)
 
 
 def test_a_file_that_does_not_fit_is_refused_and_left_alone(review, model, cohort, tmp_path):
