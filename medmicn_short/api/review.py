@@ -390,7 +390,7 @@ class Review:
         return markup("review.lines", render("review.cost", model, self._measure(before), self._measure(model)))
 
     def _rules(self, model: Classifier) -> str:
-        return markup("review.rules", model.rules, say("review.saved", self.file.name))
+        return markup("review.rules", model.rules, model.titles, say("review.saved", self.file.name))
 
     def _still(self, spare: bool) -> dict[str, str]:
         panels = self._cost(model := self.model) + self._rules(model)
@@ -417,6 +417,7 @@ class ReviewPanel:
     def __init__(self, review: Review) -> None:
         self.review, self._drawn, self._busy = review, dict[str, Any](), False
         self.cost, self.status, self.about, self.gallery, self.rules = (widgets.HTML() for _ in range(5))
+        self.status.layout.min_height = "20px"  # so that nothing moves under the mouse
         self.controls, self.page = styled(widgets.Box(), "line"), styled(widgets.Box(), "page")
         self.menu, self.undo = widgets.Dropdown(description="Concept"), self._button("Undo", review.undo)
         self.new = widgets.Text(description="Your own", placeholder="a finding that is missing")
