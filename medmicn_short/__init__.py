@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from medmicn_short.api.training import cross_validate as cross_validate
     from medmicn_short.api.training import evaluate_classifier as evaluate_classifier
     from medmicn_short.api.training import train_classifier as train_classifier
+    from medmicn_short.api.validate import validate as validate
     from medmicn_short.audit.correction import load_correction as load_correction
     from medmicn_short.concepts.labelling import draw_examples as draw_examples
     from medmicn_short.concepts.sets import ConceptSet as ConceptSet
@@ -50,6 +51,7 @@ _HOMES = {
     "Audit": "api.audit",
     "scan_shortcuts": "api.scan",
     "stress_test": "api.stress",
+    "validate": "api.validate",
     "audit_model": "api.own",
     "audit_scores": "api.own",
     "load_correction": "audit.correction",

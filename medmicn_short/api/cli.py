@@ -7,6 +7,7 @@ __all__ = ['MAX_CARDS', 'main']
 
 # %% ../../nbs/api/cli.ipynb #b4b17a8a
 import argparse
+import json
 import re
 import shutil
 import sys
@@ -44,7 +45,13 @@ def _run(given: argparse.Namespace) -> int:
         set_aside(copy)
         shutil.copyfile(job.page, copy)
     print(f"\n{answer}\nThe tables and figures are in {job.out_dir}.\nThe page is {copy}")
-    return 0
+    return _status(job) if given.report == "validate_model" else 0
+
+
+def _status(job: "Job") -> int:
+    """The exit status of a validation. 1 and 2 are for a fault of ours and for bad input."""
+    verdict = json.loads(job.page.with_name("summary.json").read_bytes())["verdict"]
+    return {"met": 0, "no criteria": 0, "failed": 3, "not shown": 4}[verdict]
 
 # %% ../../nbs/api/cli.ipynb #b904914a
 def _fetch(given: argparse.Namespace) -> int:
@@ -85,6 +92,7 @@ def _data(text: str) -> dict[str, str]:
 
 
 _OWN_ARGUMENTS = {name: {"dataset", "table"} for name in ("scan", "stress")}
+_OWN_ARGUMENTS["validate"] = {"tables"}
 _OWN_ARGUMENTS["audit"] = {"dataset", "table", "task", "attribute", "out_dir"}
 
 
@@ -111,6 +119,14 @@ def _scan(given: argparse.Namespace) -> int:
     job.run()
     print(f"\n{job.answer}\nThe ranked list is {job.page.with_name('findings.csv')}.\nThe page is {job.page}")
     return 0
+
+
+def _validate(given: argparse.Namespace) -> int:
+    from medmicn_short.api.jobs import ValidateModel
+
+    (job := ValidateModel.from_notebook(dict(given.p), tables=given.tables)).run()
+    print(f"\n{job.answer}\nThe page is {job.page}")
+    return _status(job)
 
 
 def _stress(given: argparse.Namespace) -> int:
@@ -173,7 +189,8 @@ def _job_of(arguments: Sequence[str]) -> "type[Job] | None":
         from medmicn_short.api.jobs import StressJob
 
         return StressJob
-    if not (report := {"scan": "shortcut_scan", "audit": "short_sweep"}.get(command) or next(named, None)):
+    reports = {"scan": "shortcut_scan", "audit": "short_sweep", "validate": "validate_model"}
+    if not (report := reports.get(command) or next(named, None)):
         return None
     from medmicn_short.api.jobs import JOBS
 
@@ -221,6 +238,10 @@ def _add_compare(compare: argparse.ArgumentParser) -> None:
 _COMMANDS = {
     "scan": (_scan, "Start here. Look for shortcuts in a table's columns, its files and its images."),
     "stress": (_stress, "Edit held-out images, and see which edits change your model's mind."),
+    "validate": (
+        _validate,
+        "Judge a model at every site, for a sign-off. The status is 3 if a criterion fails, and 4 if one is not shown.",
+    ),
     "run": (_run, "Run a report. `run REPORT --help` lists its parameters."),
     "audit": (_audit, "Run the shortcut report for each data set, task and attribute, and index the verdicts."),
     "fetch": (_fetch, "Download a public data set."),
@@ -234,6 +255,7 @@ _COMMANDS = {
 _USAGE = {
     "scan": "TABLE",
     "stress": "TABLE --checkpoint FILE",
+    "validate": "TABLE [TABLE ...] --threshold NUMBER",
     "run": "REPORT [out.ipynb] [--html [PAGE]]",
     "audit": "DATA [DATA ...]",
 }
@@ -243,7 +265,7 @@ def _parser(job: "type[Job] | None" = None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("medmicn-short", description="Explain medical image classifiers, and audit them.")
     parser.add_argument("--version", action="version", version=f"%(prog)s {version('medmicn_short')}")
     commands = parser.add_subparsers(required=True, dest="command")
-    scan, stress, run, audit, fetch, notebooks, compare, predict = (
+    scan, stress, validate, run, audit, fetch, notebooks, compare, predict = (
         commands.add_parser(name, help=about, description=about, allow_abbrev=name not in _USAGE)
         for name, (_, about) in _COMMANDS.items()
     )
@@ -254,12 +276,15 @@ def _parser(job: "type[Job] | None" = None) -> argparse.ArgumentParser:
         command.add_argument(
             "data", metavar="TABLE", help="a table, a folder with a folder per class, phantom or nih=FOLDER"
         )
+    validate.add_argument(
+        "tables", metavar="TABLE", nargs="+", help="a site's table, or NAME=TABLE; the first is the reference"
+    )
     audit.add_argument("data", nargs="+", help="phantom, nih=FOLDER, a configured data set's name, a table or a folder")
     audit.add_argument("--task", nargs="+", default=[None], help="findings, or label columns")
     audit.add_argument("--attribute", nargs="+", default=["age"], help="columns, or all; default: age")
     audit.add_argument("--out-dir", default="results/audits", help="default: results/audits")
     audit.add_argument("--notebooks", action="store_true", help="run each in a kernel of its own, and keep out.ipynb")
-    for name, command in {"scan": scan, "stress": stress, "run": run, "audit": audit}.items():
+    for name, command in {"scan": scan, "stress": stress, "validate": validate, "run": run, "audit": audit}.items():
         command.usage = f"%(prog)s {_USAGE[name]} [--NAME VALUE ...]"
         command.add_argument(
             "-p", "-r", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"), help="the same as --NAME VALUE"

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['JOBS', 'out_dir_option', 'Job', 'run', 'ShortcutScan', 'StressJob', 'ShortSweep', 'TrainMicn', 'LabelConcepts',
-           'FairnessReport']
+           'FairnessReport', 'ValidateModel']
 
 # %% ../../nbs/api/jobs.ipynb #ec6b1761
 import html
@@ -42,6 +42,7 @@ from medmicn_short.api.options import (
 )
 from medmicn_short.api.sources import (
     DataConfig,
+    ValidationConfig,
     check_cohort,
     cohort_for,
     dataset_name,
@@ -55,7 +56,9 @@ from ..core.files import check_writable, safekeeping
 from ..core.options import NameList, RunConfig, option
 from ..core.progress import begin, plan
 from ..data.cohort import Cohort, class_titles
+from ..data.datasets import load_cohort
 from ..data.extra_tables import read_score_table, with_test_table
+from ..data.sites import Sites, name_sites
 from medmicn_short.short.options import (
     DEFAULT_AUDIT,
     EVERY_COLUMN,
@@ -70,7 +73,7 @@ if TYPE_CHECKING:
     from medmicn_short.report.result import Result
 
 # %% ../../nbs/api/jobs.ipynb #12254014
-_PATHS = {"table", "test_table", "concept_labels", "boxes", "checkpoint", "examples", "scan_dir", "review"}
+_PATHS = {"table", "test_table", "concept_labels", "boxes", "checkpoint", "examples", "scan_dir", "review", "criteria"}
 _READING, _LOADING, _WRITING = "Reading the data", "Loading PyTorch", "Writing the report"
 
 
@@ -171,7 +174,7 @@ class Job(DataConfig):
 
     def show(self) -> None:
         """Print the parameters that were set, and the steps to come."""
-        if dataset_name(self) == "phantom":
+        if dataset_name(self) == "phantom" and not getattr(self, "tables", None):
             print("Synthetic data: this report runs on the generated phantom, not on patients.")
         if changed := [f"{name} = {value!r}" for name, value in self.model_dump(exclude_defaults=True).items()]:
             print(f"These parameters differ from their defaults: {', '.join(changed)}.")
@@ -556,6 +559,79 @@ class FairnessReport(FairnessConfig, Job):
             cohort, scores = _score_by_small_model(self, cohort)
         return assess_fairness(cohort, scores, self.threshold, self.questions(cohort.attributes))
 
+# %% ../../nbs/api/jobs.ipynb #d821877c
+class ValidateModel(ValidationConfig, _CheckpointJob):
+    """The parameters of `validate_model.ipynb`."""
+
+    first = ("tables", "task", "checkpoint", "threshold", "criteria")
+    unlisted = ValidationConfig.unused
+
+    tables: NameList = option(
+        None, "data", "A table for each site, as `TABLE` or `NAME=TABLE`. The others are compared with the first."
+    )
+    checkpoint: str | None = option(
+        None,
+        "own model",
+        "Your model's weights for the architecture `backbone`, an ONNX file, or a model's folder. With none, the "
+        "tables hold its scores.",
+    )
+    criteria: str | None = option(None, "question", "A TOML file of floors and margins, fixed beforehand.")
+    edits: NameList = option(None, "question", "Which edits to try, such as `ruler,ink`. The default is all.")
+    after: str | None = option(
+        None,
+        "remedy",
+        "A proposed fix to compare: other weights, a model's folder, a correction, or columns of scores.",
+    )
+    out_dir: str = out_dir_option("results/validate_model")
+    _sites: Sites | None = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _check_checkpoint(self) -> Self:
+        if unused := self.model_dump(include=set(self.unused), exclude_none=True):
+            raise InputError(f"A validation takes no `{min(unused)}`. Give a table for each site as `tables`.")
+        if not self.tables and (self.checkpoint or self.task):
+            raise InputError("Give a table for each site as `tables`.")
+        if self.tables and self.threshold is None and not Path(self.checkpoint or "?").expanduser().is_dir():
+            raise InputError("Give the `threshold` that was fixed before these patients were seen.")
+        return self
+
+    def own_steps(self) -> Sequence[str]:
+        return [
+            *([] if self.tables else TRAINING_STEPS),
+            *self.validation_steps(bool(self.checkpoint or not self.tables)),
+        ]
+
+    def check_data(self) -> None:
+        """Nothing more: the tables are read before the model is loaded."""
+
+    def load(self) -> Cohort:
+        sources: dict[str, Any] = {}
+        if self.tables:
+            pairs = [("", one) if os.path.exists(one) or "=" not in one else one.split("=", 1) for one in self.tables]  # noqa: PTH110
+            usual = iter(name_sites(unnamed) if (unnamed := [path for name, path in pairs if not name]) else ())
+            if len(sources := {name or next(usual): path for name, path in pairs}) < len(pairs):
+                raise InputError("Two sites have one name. Give each its own, as NAME=TABLE.")
+        else:
+            sources = {
+                name: load_cohort("phantom", seed=self.seed + at, patients=100) for at, name in enumerate("AB", 1)
+            }
+        self._sites = self.read_sites(sources, bool(self.tables and not self.checkpoint), self.after)
+        return self._sites.cohort
+
+    def work(self, cohort: Cohort, place: Path) -> "Result":
+        from medmicn_short import train_classifier
+        from medmicn_short.api.validate import assess
+
+        assert self._sites
+        objects = self.model_dump(include={"criteria", "after", "edits"})
+        if self.tables:
+            model, weights = self.own_model() if self.checkpoint else (None, None)
+            return assess(model, self._sites, self, weights=weights, **objects)
+        trained = train_classifier(
+            load_cohort("phantom", seed=self.seed, patients=200), depth="head", image_size=64, seed=self.seed
+        )
+        return assess(trained, self._sites, self, **objects)
+
 # %% ../../nbs/api/jobs.ipynb #3d9daf1f
 JOBS: dict[str, type[Job]] = {
     "shortcut_scan": ShortcutScan,
@@ -563,4 +639,5 @@ JOBS: dict[str, type[Job]] = {
     "train_micn": TrainMicn,
     "label_concepts": LabelConcepts,
     "fairness_report": FairnessReport,
+    "validate_model": ValidateModel,
 }

@@ -96,7 +96,15 @@ def read_parameters(namespace: Mapping[str, Any], config: type[Config]) -> dict[
     return {name: given[name] for name in names if _is_plain(given[name]) or name not in _EVERYDAY}
 
 # %% ../../nbs/api/notebooks.ipynb #adf1cc45
-REPORTS = ("shortcut_scan", "short_sweep", "train_micn", "label_concepts", "fairness_report", "tutorial")
+REPORTS = (
+    "shortcut_scan",
+    "short_sweep",
+    "train_micn",
+    "label_concepts",
+    "fairness_report",
+    "validate_model",
+    "tutorial",
+)
 
 
 def _shipped_folder() -> Path:

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['MATTERS', 'RECIPIENTS', 'LEAST_PATIENTS', 'Trial', 'Edits', 'EFFECTS', 'log_odds', 'spread_and_gap', 'mean_shift',
            'erases_signs', 'spread_over_patients', 'choose_recipients', 'match_donors', 'contrast_groups',
-           'score_pictures', 'Example', 'Experimenter', 'run_experiments', 'attribute_arguments']
+           'score_pictures', 'Example', 'Experimenter', 'edit_trials', 'run_experiments', 'tabulate_effects',
+           'attribute_arguments']
 
 # %% ../../nbs/audit/stress.ipynb #6b197d27
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -275,16 +276,21 @@ class Experimenter:
 Edits = Mapping[str, Edit | None] | Literal["all"]
 
 
-def _try_edits(lab: Experimenter, edits: Edits, seed: int) -> Iterator[dict[str, Any]]:
-    rows = choose_recipients(lab.table, np.random.default_rng(seed))
-    if rows.label.nunique() < 2:
-        raise InputError(f"An experiment needs {LEAST_PATIENTS} held-out patients in each of two classes. Add some.")
+def edit_trials(lab: Experimenter, rows: pd.DataFrame, edits: Edits, seed: int) -> dict[str, Trial]:
+    """A trial for each of the `edits`, whose strengths suit the images of `rows`."""
     fitted = fit_edits(map(lab.read, rows.index)) if edits == "all" or None in edits.values() else {}
     trials: dict[str, Any] = {
         name: partial(_users, name, edit) if edit else partial(_built_in, name, (EDITS | fitted)[name], seed)
         for name, edit in (dict.fromkeys(fitted) if edits == "all" else edits).items()
     }
-    return lab.judge(rows, trials)
+    return trials
+
+
+def _try_edits(lab: Experimenter, edits: Edits, seed: int) -> Iterator[dict[str, Any]]:
+    rows = choose_recipients(lab.table, np.random.default_rng(seed))
+    if rows.label.nunique() < 2:
+        raise InputError(f"An experiment needs {LEAST_PATIENTS} held-out patients in each of two classes. Add some.")
+    return lab.judge(rows, edit_trials(lab, rows, edits, seed))
 
 
 def _try_groups(lab: Experimenter, values: pd.Series, boxes: np.ndarray | None, seed: int) -> Iterator[dict[str, Any]]:
@@ -362,6 +368,11 @@ def run_experiments(
     for name, values in [] if attributes is None else attributes.items():
         found += _try_groups(lab, values, (places or {}).get(str(name)), seed)
     own.cpu()
+    return tabulate_effects(found)[EFFECTS], [one["examples"] for one in found]
+
+
+def tabulate_effects(found: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+    """What the trials found, with intervals, and whether each shift matters among so many."""
     effects = pd.DataFrame(found, columns=[*EFFECTS, "error", "freedom", "tests"])
     effects = effects.assign(
         **{key: pd.Series([one.get(key) for one in found], dtype=object) for key in ("group", "attribute")}
@@ -372,7 +383,7 @@ def run_experiments(
     effects = effects.assign(low=shift - reach, high=shift + reach, erases=erases)
     effects["matters"] = (np.abs(shift) >= np.maximum(MATTERS, strict)) & ~erases
     effects["explained"] = shift / np.where(np.abs(gap) >= MATTERS, gap, np.nan)
-    return effects[EFFECTS], [one["examples"] for one in found]
+    return effects
 
 # %% ../../nbs/audit/stress.ipynb #45b85c2b
 def attribute_arguments(cohort: Cohort, attribute: str, rows: np.ndarray) -> dict[str, Any]:

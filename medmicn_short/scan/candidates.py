@@ -8,7 +8,7 @@ __all__ = ['DICOM_FIELDS', 'EXIF_FIELDS', 'FILE_FIELDS', 'FIELDS', 'PACKED_BYTES
            'SURVEY_VERSION', 'GLANCE_PATIENTS', 'STRONG_AUC', 'jpeg_quality', 'describe_file', 'pack_description',
            'unpack_descriptions', 'sample_tiles', 'measure_image', 'count_steps', 'make_thumbnail', 'parse_column',
            'names_acquisition', 'check_columns', 'column_candidates', 'overlay_maps', 'local_grid', 'Candidates',
-           'survey_images', 'join_candidates', 'gather_candidates', 'measure_link', 'glance_notes']
+           'survey_images', 'join_candidates', 'gather_candidates', 'candidates_from', 'measure_link', 'glance_notes']
 
 # %% ../../nbs/scan/candidates.ipynb #869dd766
 import math
@@ -567,8 +567,13 @@ def gather_candidates(cohort: Cohort, backbone: Backbone) -> Candidates:
     backbone : Backbone
         It gives the features, on its own device, and says how images are read.
     """
-    count, paths = len(cohort), [*cohort.table.image, *cohort.dropped_copies.get("image", [])]
-    features, grid, measures, thumbnails, packed = survey_images(paths, backbone)
+    paths = [*cohort.table.image, *cohort.dropped_copies.get("image", [])]
+    return candidates_from(cohort, survey_images(paths, backbone))
+
+
+def candidates_from(cohort: Cohort, survey: Sequence[np.ndarray]) -> Candidates:
+    """The same, from what `survey_images` gave."""
+    count, (features, grid, measures, thumbnails, packed) = len(cohort), survey
     columns, unfit, notes = column_candidates(cohort)
     described, simple = unpack_descriptions(packed[:count]), measures[:count, : len(MEASURES)].astype(float).round(6)
     of_file = described.columns.isin([*FILE_FIELDS, "aspect ratio"])

@@ -216,13 +216,17 @@ _UNSTEADY = (
 
 
 @torch.no_grad()
-def own_outputs(paths: Sequence[str], own: ModelAdapter) -> tuple[Tensor, Tensor, Tensor]:
-    """Each image's features (n, d) and earlier stages (n, s) as fp16, and outputs (n, k) as fp32. d and s may be 0."""
-    identity, (example, steps) = own.identity(), _run(own, paths[:1])
+def own_outputs(paths: Sequence[str], own: ModelAdapter, once: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """Each image's features (n, d) and earlier stages (n, s) as fp16, and outputs (n, k) as fp32. d and s may be 0.
+
+    With `once`, no image is run twice. Then there are no stages, and no check that the model is steady.
+    """
+    identity, (example, steps) = own.identity(), _run(own, paths[:1], [] if once else None)
     widths = [values.shape[1] for values in example]
 
     def compute(names: list[str]) -> Tensor:
-        parts = [_run(own, names[at : at + 16], steps)[0] for at in range(0, len(names), 16)]
+        parts = [example] if once and names[0] == paths[0] else []
+        parts += [_run(own, names[at : at + 16], steps)[0] for at in range(len(parts), len(names), 16)]
         if any([values.shape[1] for values in part] != widths for part in parts):
             raise InputError("The number of outputs or features changes between images. Give them all one size.")
         features, stages, outputs = (torch.cat(pieces) for pieces in zip(*parts, strict=True))
