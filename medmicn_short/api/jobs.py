@@ -342,13 +342,24 @@ def _distinct(*names: str | None) -> list[str]:
     return list({normalise_name(name): name for name in names if name}.values())
 
 
-class ShortSweep(AuditConfig, _CheckpointJob):
+class _TestTableJob(Job):
+    test_table: str | None = option(None, "data", "Another site's table, to test on.")
+
+    def load(self) -> Cohort:
+        cohort = super().load()
+        if not self.test_table:
+            return cohort
+        attributes = [validate_choice("attribute", name, cohort.attributes) for name in self.wanted()]
+        reading = self.model_dump(include={"image", "patient", "mask", "where", "blank"}, exclude_none=True)
+        return with_test_table(cohort, self.test_table, attributes, self.uncertain, **reading)
+
+
+class ShortSweep(AuditConfig, _TestTableJob, _CheckpointJob):
     """The parameters of `short_sweep.ipynb`."""
 
     usual_dataset: ClassVar[str | None] = "nih"
     first = ("table", "task", "attribute")
 
-    test_table: str | None = option(None, "data", "Another site's table, to test on.")
     out_dir: str = out_dir_option("results/short_sweep")
 
     @model_validator(mode="after")
@@ -363,14 +374,6 @@ class ShortSweep(AuditConfig, _CheckpointJob):
     def own_steps(self) -> Sequence[str]:
         return [EVERY_COLUMN] if means_all(self.attribute) else audit_steps(self, own=bool(self.checkpoint))
 
-    def load(self) -> Cohort:
-        cohort = super().load()
-        if not self.test_table:
-            return cohort
-        attributes = [validate_choice("attribute", name, cohort.attributes) for name in self.wanted()]
-        reading = self.model_dump(include={"image", "patient", "mask", "where", "blank"}, exclude_none=True)
-        return with_test_table(cohort, self.test_table, attributes, self.uncertain, **reading)
-
     def work(self, cohort: Cohort, place: Path) -> "Result":
         from medmicn_short import audit_cohort, audit_model
 
@@ -383,7 +386,7 @@ class ShortSweep(AuditConfig, _CheckpointJob):
         return audit_model(model, cohort, weights=weights, **options)
 
 # %% ../../nbs/api/jobs.ipynb #60dd10d6
-class TrainMicn(FoldsConfig, ClassifierConfig, Job):
+class TrainMicn(FoldsConfig, ClassifierConfig, _TestTableJob):
     """The parameters of `train_micn.ipynb`."""
 
     first = ("table", "task", "concepts")
@@ -403,6 +406,8 @@ class TrainMicn(FoldsConfig, ClassifierConfig, Job):
     def _check_folds(self) -> Self:
         if self.repeats > 1 and not self.folds:
             raise InputError("`repeats` is for a cross-validation. Give `folds` too, such as 5.")
+        if self.folds and self.test_table:
+            raise InputError("A cross-validation would train on the `test_table`. Give it or `folds`, not both.")
         if self.review and self.folds:
             raise InputError(
                 "`folds` tests every patient, and a review has seen most of them. Give only one of the two."
