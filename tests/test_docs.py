@@ -12,6 +12,7 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from functools import partial
+from hashlib import sha256
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -143,6 +144,11 @@ def names(page, tmp_path, monkeypatch, server):
     rows[["image"]].assign(concept="ulcer", present=rows.ulcer).to_csv("marks.csv", index=False)
     made = leaning_scores() | {"rows": rows, "paths": rows.image[:2].tolist()}
     made["cohort"] = ms.Cohort.from_table("labels.csv", label="diagnosis", attributes=["age"], concepts=["ulcer"])
+    if "criteria.toml" in text:
+        Path("criteria.toml").write_text(re.findall(r"```toml\n(.*?)```", page.read_text("utf-8"), re.S)[0])
+        scored = pd.read_csv("scores.csv").rename(columns={"diagnosis": "effusion"})
+        for name, part in scored.groupby(np.where(scored.patient.isin(scored.patient[:40]), "internal", "hospital_b")):
+            part.to_csv(f"{name}.csv", index=False)
     if "dicoms" in text:
         write_dicoms(rows)
     if "best.pt" in text:
@@ -198,6 +204,8 @@ def run_command(words, background):
             given = [word.lstrip("-") for word in rest] + ([] if command == "run" else ["data"])
             pairs = [word for name, value in shrink(report, given).items() for word in ("-p", name, str(value))]
             assert main([*words[1:], *pairs]) == 0
+        case ["medmicn-short", "validate", *_]:  # a made-up model meets no criteria
+            assert main([*words[1:], "--scan", "false", "--stress", "false"]) in (3, 4)
         case ["medmicn-short", *arguments]:
             assert main(arguments) == 0
         case ["papermill", *arguments]:
@@ -267,6 +275,13 @@ def check_stress(made):
     assert len(summary_in("stress_test")["effects"]) == 12 and summary_in("my_stress")["cohort"]["patients"] == PATIENTS
     assert made.stress.effects.group.dropna().tolist() == ["north", "south"]
     assert made.mine.effects.edit.tolist() == ["mirror"]
+
+
+def check_validate(made):
+    assert summary_in("validate_model")["hashes"]["criteria"] == sha256(Path("criteria.toml").read_bytes()).hexdigest()
+    assert made.result.performance.images.sum() == len(made.rows)
+    assert set(made.result.criteria.query("criterion == 'sensitivity'").bound) == {0.9}
+    assert "internal.csv" not in Path("results/for_the_board/report.html").read_text(encoding="utf-8")
 
 
 def check_own_model(made):
