@@ -572,7 +572,7 @@ class ValidateModel(ValidationConfig, _CheckpointJob):
     unlisted = ValidationConfig.unused
 
     tables: NameList = option(
-        None, "data", "A table for each site, as `TABLE` or `NAME=TABLE`. The others are compared with the first."
+        None, "data", "A table for each site. Write `NAME=TABLE` to name it. The first is the reference."
     )
     checkpoint: str | None = option(
         None,
