@@ -185,8 +185,8 @@ def _train(
     given = config.epochs, config.learning_rate, config.lambda_concept, config.lambda_rule
     further = config.model_dump(include={"head_epochs", "lambda_mask", "select_by"}) | {"rules_from_val": in_folds}
     further["augment_with"] = [*check_edits(config.augment_with or (), cohort)]
-    settings = make_train_config(network, images, augment, seed, *given, **further)
-    made = train_network(network, cohort, settings, choose=config.head is None)
+    schedule = make_train_config(network, images, augment, seed, *given, **further)
+    made = train_network(network, cohort, schedule, choose=config.head is None)
     begin("Listing its rules")
     return Classifier(network, _record(network, cohort, made | {"notes": notes + made["notes"]}))
 
@@ -257,7 +257,7 @@ def refit(
     made["discovered"] = _rows(table.join(known))
     refitted = Classifier(network, _record(network, cohort, made))._remembering(patients=origin.patients)
     point = model.operating_point
-    return refitted.with_threshold(**{point.measure: point.target}) if point and point.target else refitted
+    return refitted.with_threshold(**{str(point.measure): point.target}) if point and point.target else refitted
 
 # %% ../../nbs/api/training.ipynb #5ec52042
 @dataclass(frozen=True, eq=False, repr=False)

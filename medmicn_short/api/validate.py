@@ -480,7 +480,7 @@ def assess(model: Model | None, sites: Sites, config: ValidationConfig, **object
     digests = table.image.map(file_digest).map(bytes.hex) if own else pd.Series(dtype=object)
     cleared = config.held_out == "all" or bool(own and own.seen and own.seen.checkable)
     described, duplicates = _describe_sites(sites, digests, cleared), _shared_images(sites, digests, candidates)
-    reading = own and _describe_model(own, how.get("weights", model))
+    reading = _describe_model(own, how.get("weights", model)) if own else None
     hashes = {
         "model": _hash(how.get("weights", model), lambda: weights_digest(own) if own and own.state_dict() else None),
         "data": digest(described.hash.tolist()),

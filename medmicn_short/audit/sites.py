@@ -91,9 +91,9 @@ DIFFERENCES = ["site", "source", "attribute", "group", "first", "value", "differ
 
 def site_differences(site: pd.Series, tables: Mapping[str, pd.DataFrame]) -> pd.DataFrame:
     """How each column of the `tables`, by their source, differs from the first site's."""
-    found, (first, *others) = [], site.cat.categories
-    for source, name, values in ((source, *item) for source, table in tables.items() for item in table.items()):
-        numeric, values = pd.api.types.is_numeric_dtype(values), values.dropna()
+    found, (first, *others) = list[tuple[Any, ...]](), site.cat.categories
+    for source, name in ((source, name) for source, table in tables.items() for name in table):
+        numeric = pd.api.types.is_numeric_dtype(values := tables[source][name].dropna())
         rows = (values.to_frame() if numeric else pd.get_dummies(values)).groupby(site, observed=False)
         mean, variance = rows.mean(), rows.var(ddof=0)
         for other in others:

@@ -58,7 +58,7 @@ def name_sites(given: Mapping[str, Source] | Sequence[Source] | Source) -> dict[
     if isinstance(given, Mapping):
         names, sources = [str(name).strip() for name in given], list(given.values())
     else:
-        sources = list(given) if isinstance(given, list | tuple) else [given]  # type: ignore[list-item]
+        sources = list(given) if isinstance(given, list | tuple) else [given]
         own = [one if isinstance(one, str | Path) else getattr(one, "name", None) for one in sources]
         paths = [Path(one if isinstance(one, str | Path) else f"site {at}").absolute() for at, one in enumerate(own, 1)]
         stems = [path.stem for path in paths]
@@ -201,7 +201,7 @@ def _label_cells(sites: Sequence[_Site], task: str) -> dict[str, pd.Series]:
                     diagnoses[place[0]] = {*map(spelling_key, findings_in(cells))}
     for site in sites:
         for name, known in diagnoses.items():
-            column = site.name not in found and find_column(site.cells, name)
+            column = None if site.name in found else find_column(site.cells, name)
             if column and {*map(spelling_key, findings_in(site.cells[column]))} <= known:
                 found[site.name] = has_finding(site.cells[column], task).rename(task)
     if not found:

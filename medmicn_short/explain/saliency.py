@@ -85,8 +85,8 @@ def _map_weights(network: Network, neck: SpatialNeck, f: Tensor, target: Target)
     )
     if neck.ridge is None or not neck.ridge[0].any():  # with no map of the lesion, absence is the last resort
         return F.pad(present + 1e-3 * absent + 1e-9, (1, 0))
-    own = present * ~torch.tensor(neck.guided[1:], device=f.device)
-    return torch.cat([(present - own + absent).sum(1, keepdim=True) + 1e-9, own], 1)
+    unguided = present * ~torch.tensor(neck.guided[1:], device=f.device)
+    return torch.cat([(present - unguided + absent).sum(1, keepdim=True) + 1e-9, unguided], 1)
 
 
 @torch.no_grad()

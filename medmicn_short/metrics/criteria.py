@@ -178,7 +178,7 @@ def judge_criteria(
     for (table, name, task), bound in _bounds(criteria, performance.task.unique(), [*about, "site"]).items():
         sites = performance[performance.task == task]
         for _, site in sites.iterrows():
-            own, row = parts[site.site, task], {"criterion": f"gap by {name}", "attribute": name}
+            own, row = parts[site.site, task], dict[str, Any](criterion=f"gap by {name}", attribute=name)
             if table == "at_least":
                 row = {"criterion": name} | _judge_floor(site, name, bound, FEWEST)
             elif name == "site":

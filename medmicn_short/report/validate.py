@@ -12,7 +12,7 @@ import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -129,7 +129,7 @@ def _draw_rows(rows: pd.DataFrame, panels: Mapping[str, Any], kinds: _Kinds, fig
     _add_legend(figure, {kind: style for kind, style in kinds.items() if kind in set(rows.kind)}, "")
 
 
-def _add_legend(figure: Figure, kinds: _Kinds, line: str) -> None:
+def _add_legend(figure: Figure, kinds: _Kinds, line: Literal["", "-"]) -> None:
     marks = [Line2D([], [], color=colour, marker=marker, linestyle=line) for colour, marker in kinds.values()]
     across = 2 if max(map(len, kinds)) > 24 else 3
     figure.legend(marks, [*map(cut_name, kinds)], loc="outside upper center", ncols=across, fontsize=9)
