@@ -118,7 +118,7 @@ def _judge_floor(site: pd.Series, measure: str, floor: float, needed: int) -> di
 # %% ../../nbs/metrics/criteria.ipynb #d65ab8f5
 def _gaps(groups: Mapping[str, pd.DataFrame], only: str | None) -> pd.DataFrame:
     """The gap in each rate for each ordered pair of `groups`, or for the pairs with `only` in them."""
-    from medmicn_short.metrics.sites import cautious_rate
+    from medmicn_short.metrics.intervals import cautious_rate
 
     pairs, rows = [pair for pair in itertools.permutations(groups, 2) if only in (None, *pair)], []
     for measure, side in {"sensitivity": True, "specificity": False}.items() if pairs else ():
@@ -171,7 +171,8 @@ def judge_criteria(
     how many more the site would need, at its present mix; for too few, it is the least that could do.
     """
     from medmicn_short.metrics.fairness import MIN_PATIENTS
-    from medmicn_short.metrics.sites import FEWEST, each_site
+    from medmicn_short.metrics.intervals import FEWEST
+    from medmicn_short.metrics.sites import each_site
     from medmicn_short.metrics.subgroups import assign_groups
 
     parts, rows = {(site, task): own for site, task, own in each_site(scored)}, []
