@@ -98,9 +98,8 @@ def test_tuning_resumes_with_its_own_edits_and_masks_teach_on_untouched_images(c
 
     history, untouched = train("crop"), (few.table.split != "test").sum()
     steps = [given for given in fed if len(given) == 2]
-    assert len(steps) == 2 and all(
-        torch.equal(rows < untouched, masks.flatten(1).any(1).bool()) for rows, masks in steps
-    )
+    assert len(steps) == 3  # the ridge regression that starts the maps, and a step in each epoch
+    assert all(torch.equal(rows < untouched, masks.flatten(1).any(1).bool()) for rows, masks in steps)
     assert train("crop") == history and not fed
     assert train("blur") != history
 
