@@ -23,7 +23,6 @@ import pandas as pd
 import torch
 from IPython.display import display
 from pydantic import BaseModel, Field, FiniteFloat, model_validator
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
 from .classifier import Classifier
@@ -41,11 +40,10 @@ from ..data.images import read_squares
 from ..explain.saliency import strongest_places
 from ..metrics.intervals import performance
 from ..models.micn import Head
-from ..models.network import pool_strongest, unit_patches
 from ..report.classifier import concept_gallery
 from ..report.page import markup
 from ..report.words import render, say
-from ..training.discovery import TWIN, correlations
+from ..training.discovery import detect, pair_twins
 from ..training.features import patch_features, weights_digest
 from ..training.saving import PatientRecord, calibrate, overlap_notes, seen_patients, training_digest
 from ..training.trunks import image_vectors
@@ -149,8 +147,7 @@ class Reviewing:
     def logits(self, detectors: Sequence[Tensor]) -> Tensor:
         """(images, detectors)."""
         rows = torch.stack(list(detectors))
-        scores = [pool_strongest(rows[:, :-1] @ unit_patches(part).mT) for part in self.patches.split(64)]
-        return torch.cat(scores) + rows[:, -1]
+        return detect(self.patches, rows[:, :-1]) + rows[:, -1]
 
     def lesson(self, record: ReviewRecord, concept: str) -> Lesson:
         """What the full pages of a taught concept have taught. Marks on images that have since gone are left out."""
@@ -216,9 +213,8 @@ def match_review(record: ReviewRecord, work: Reviewing, path: Path) -> ReviewRec
     if stored:
         logits = work.logits([*map(torch.tensor, record.detectors.values()), *work.own.values()])
         labels = torch.tensor(pd.factorize(work.images.label)[0])
-        alike = correlations(logits[:, : len(stored)], logits[:, len(stored) :], labels).numpy()
-        pairs = zip(*linear_sum_assignment(alike * (alike >= TWIN), maximize=True), strict=True)
-        twins = {stored[one]: keys[other] for one, other in pairs if alike[one, other] >= TWIN}
+        pairs = pair_twins(logits[:, : len(stored)], logits[:, len(stored) :], labels)
+        twins = {stored[one]: keys[other] for one, other in pairs}
     if lost := [record.latest("name").get(key, key) for key in stored if key not in twins]:
         some = counted(len(lost), "concept[s]")
         raise InputError(f"This model has nothing like {some} of the review {path}: {format_list(lost)}. {remedy}")

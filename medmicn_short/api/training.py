@@ -19,7 +19,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from scipy.optimize import linear_sum_assignment
 
 from .classifier import Classifier, Paths, reading_images, what_was_cured
 from medmicn_short.api.options import (
@@ -70,7 +69,7 @@ from ..report.classifier import readable_rules
 from ..report.page import FORMAT_VERSION, Plot
 from ..report.result import Result, provenance
 from ..report.words import name_objects, record_call, render
-from ..training.discovery import TWIN, correlations, decide_on, discover_network
+from ..training.discovery import decide_on, discover_network, pair_twins
 from ..training.features import extract_features
 from medmicn_short.training.saving import (
     ModelMetadata,
@@ -520,9 +519,7 @@ def _share_names(models: list[Classifier], whole: Cohort) -> list[Classifier]:
 
     ours = logits(final)
     for fold, model in enumerate(others):
-        alike = correlations(logits(model), ours, labels).numpy()
-        pairs = zip(*linear_sum_assignment(alike, maximize=True), strict=True)
-        twins = {model.concepts[one]: final.concepts[other] for one, other in pairs if alike[one, other] >= TWIN}
+        twins = {model.concepts[one]: final.concepts[other] for one, other in pair_twins(logits(model), ours, labels)}
         named.append(model.with_names({name: f"fold {fold}'s {name}" for name in model.concepts} | twins))
     recurrence = {rule: float(np.mean([rule in rules(model) for model in named])) for rule in rules(final)}
     made = final.origin.model_dump(include={"plan", "history", "masks", "discovered"})

@@ -14,6 +14,7 @@ from PIL import Image
 from .encoders import VisionLanguageModel
 from ..core.errors import InputError
 from ..data.cohort import Cohort
+from ..data.edits import enlarged
 from ..data.images import read_picture
 
 # %% ../../nbs/concepts/naming.ipynb #4ade8c8f
@@ -56,13 +57,6 @@ def suggest_name(
     return phrases[index] if p_value <= LEVEL else None
 
 # %% ../../nbs/concepts/naming.ipynb #c47175ba
-def _around(picture: Image.Image, box: np.ndarray) -> Image.Image:
-    half = np.minimum(0.8 * (box[2:] - box[:2]), 0.5)
-    centre = np.clip((box[:2] + box[2:]) / 2, half, 1 - half)
-    (left, top), (right, bottom) = np.floor((centre - half) * picture.size), np.ceil((centre + half) * picture.size)
-    return picture.crop((left, top, min(right, picture.width), min(bottom, picture.height)))
-
-
 def contrasting_images(
     cohort: Cohort, values: np.ndarray, boxes: np.ndarray | None = None, count: int = 16
 ) -> tuple[list[Image.Image], list[Image.Image]]:
@@ -83,5 +77,5 @@ def contrasting_images(
         free = free[free.patient != partner.patient]
         for group, path in [(having, row.image), (lacking, partner.image)]:
             picture = read_picture(path, cohort.scaling)
-            group.append(picture if boxes is None else _around(picture, boxes[row.Index]))
+            group.append(picture if boxes is None else enlarged(picture, boxes[row.Index]))
     return having, lacking

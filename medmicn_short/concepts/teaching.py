@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 from ..metrics.concepts import check_marks, judge_checks
 from ..models.network import pool_strongest, unit_patches
+from ..training.discovery import detect
 
 # %% ../../nbs/concepts/teaching.ipynb #5166b536
 _ROUNDS, _RIDGE = 8, 3.0
@@ -45,7 +46,7 @@ def learn_direction(x: Tensor, present: Tensor, metric: Tensor) -> Tensor:
 def learn_detector(patches: Tensor, rows: np.ndarray, present: np.ndarray, metric: Tensor) -> tuple[Tensor, np.ndarray]:
     """A detector (channels + 1,) from the marks `present` on `patches[rows]`, and its log odds (n,) for every image."""
     direction = learn_direction(unit_patches(patches[rows.tolist()]), torch.tensor(present), metric)
-    scores = torch.cat([pool_strongest(unit_patches(part) @ direction) for part in patches.split(64)]).numpy()
+    scores = detect(patches, direction[None])[:, 0].numpy()
     cut, scale = (scores[rows[present]].mean() + scores[rows[~present]].mean()) / 2, 3 / max(scores.std(), 1e-3)
     return float(scale) * torch.cat([direction, torch.tensor([-cut])]), scale * (scores - cut)
 

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['Edit', 'RandomEdit', 'EDITS', 'MARKS', 'is_grey', 'text', 'ruler', 'ink', 'calipers', 'border', 'vignette', 'tone',
-           'cast', 'blur', 'noise', 'compress', 'crop', 'mean_colour', 'fit_edits', 'recolour', 'transplant', 'wipe',
-           'apply_edit', 'name_edits']
+           'cast', 'blur', 'noise', 'compress', 'crop', 'mean_colour', 'fit_edits', 'recolour', 'enlarged',
+           'transplant', 'wipe', 'apply_edit', 'name_edits']
 
 # %% ../../nbs/data/edits.ipynb #a2dc649f
 import io
@@ -188,6 +188,14 @@ def recolour(image: Image.Image, colour: np.ndarray) -> Image.Image:
     """`image` with each channel scaled towards the mean `colour` (3,). It stays grey if that is grey."""
     gains = colour / mean_colour(image).clip(1e-3)
     return cast(image, gains) if np.ptp(gains) else _look_up(image, gains[0] * _LEVELS)
+
+# %% ../../nbs/data/edits.ipynb #251e82e2
+def enlarged(image: Image.Image, box: np.ndarray) -> Image.Image:
+    """The part of `image` in and around `box`, which is in fractions. A feature sees a little beyond its place."""
+    half = np.minimum(0.8 * (box[2:] - box[:2]), 0.5)
+    centre = np.clip((box[:2] + box[2:]) / 2, half, 1 - half)
+    (left, top), (right, bottom) = np.floor((centre - half) * image.size), np.ceil((centre + half) * image.size)
+    return image.crop((left, top, min(right, image.width), min(bottom, image.height)))
 
 # %% ../../nbs/data/edits.ipynb #69e1a496
 def transplant(image: Image.Image, donor: Image.Image, box: Sequence[float] | np.ndarray) -> Image.Image:

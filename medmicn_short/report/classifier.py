@@ -24,6 +24,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..data.cohort import Cohort, CohortRecord
+from ..data.edits import enlarged
 from ..data.images import read_picture
 from ..data.splits import SPLITS
 from ..explain.rules import BYPASSED, STABLE
@@ -47,7 +48,7 @@ from medmicn_short.report.page import (
     page_html,
     shareable_section,
 )
-from .scan import enlarged, make_strip
+from .scan import draw_pixels, make_strip
 from .words import TEMPLATES, Call, in_templates, render, say
 from ..short.sweep import drop_unknown, make_targets
 from ..training.discovery import RUNS
@@ -214,10 +215,7 @@ def concept_gallery(cohort: Cohort, places: pd.DataFrame, name: str = "gallery")
         pictures = [read_picture(path, cohort.scaling) for path in cohort.table.image[places.row]]
         boxes, count = places[BOX].to_numpy(), max(6, len(pictures))
         strips = make_strip(pictures, boxes, count), make_strip(list(map(enlarged, pictures, boxes)), places=count)
-        figure.set_layout_engine("none")
-        ax = figure.add_axes((0, 0, 1, 1))
-        ax.imshow(np.vstack([strips[0], np.full_like(strips[0][:4], 255), strips[1]]), interpolation="none")
-        ax.set_axis_off()
+        draw_pixels(figure, np.vstack([strips[0], np.full_like(strips[0][:4], 255), strips[1]]))
 
     return Plot(name, "", draw, (7.2, 2.37), private=True)
 

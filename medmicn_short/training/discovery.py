@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['STEPS', 'BATCH', 'TWIN', 'RUNS', 'STAND_IN', 'MOST_IMAGES', 'DISCOVERY_VERSION', 'learn_dictionary', 'correlations',
-           'merge_twins', 'otsu_thresholds', 'discover', 'unlinking_weights', 'decide_on', 'discover_network']
+           'pair_twins', 'detect', 'merge_twins', 'otsu_thresholds', 'discover', 'unlinking_weights', 'decide_on',
+           'discover_network']
 
 # %% ../../nbs/training/discovery.ipynb #1b5d17e9
 import math
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from scipy.optimize import linear_sum_assignment
 from sklearn.linear_model import LogisticRegression
 from torch import Tensor
 from torch.nn import functional as F
@@ -29,7 +31,7 @@ from ..data.cohort import Cohort
 from ..metrics.risks import fit_familiarity
 from ..models.backbones import Backbone, BackboneSpec
 from ..models.micn import Head
-from ..models.network import WIDTH, DetectorNeck, ModelConfig, Network, pool_strongest, unit_patches
+from ..models.network import WIDTH, ModelConfig, Network, pool_strongest, unit_patches
 from .features import feature_store, patch_features, spacious
 from medmicn_short.training.trainer import (
     check_training_rows,
@@ -114,6 +116,18 @@ def correlations(first: Tensor, second: Tensor, labels: Tensor | None = None) ->
     return F.normalize(one, dim=0).T @ F.normalize(other, dim=0)
 
 
+def pair_twins(first: Tensor, second: Tensor, labels: Tensor) -> list[tuple[int, int]]:
+    """Columns of `first` (n, j) with their twins in `second` (n, k). No column is in two pairs."""
+    alike = correlations(first, second, labels).numpy()
+    pairs = zip(*linear_sum_assignment(alike * (alike >= TWIN), maximize=True), strict=True)
+    return [(one, other) for one, other in pairs if alike[one, other] >= TWIN]
+
+
+def detect(patches: Tensor, directions: Tensor) -> Tensor:
+    """Each image's score (n, k) along `directions` (k, channels), from a backbone's `patches`."""
+    return torch.cat([pool_strongest(directions @ unit_patches(part).mT) for part in patches.split(64)])
+
+
 def _scores(x: Tensor, directions: Tensor) -> Tensor:
     return torch.cat([pool_strongest((part.float() @ directions.T).mT) for part in x.split(64)])
 
@@ -178,7 +192,7 @@ def discover(
     atoms, run = (weight[:, None] * encoder)[used], F.one_hot(torch.arange(RUNS).repeat_interleave(count))[used]
     members = merge_twins(x, labels, atoms)[:most]
     directions = F.normalize(members @ atoms @ matrix.T)
-    scores = torch.cat([pool_strongest(directions @ unit_patches(part).mT) for part in patches.split(64)])
+    scores = detect(patches, directions)
     cuts = otsu_thresholds(scores, class_weights(labels, int(labels.max()) + 1)[labels])
     detectors = torch.cat([directions, -cuts[:, None]], 1) * 3 / scores.std(0).clamp_min(1e-3)[:, None]
     return detectors, (members @ run.float() > 0).double().mean(1)
