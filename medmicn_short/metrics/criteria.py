@@ -118,13 +118,13 @@ def _judge_floor(site: pd.Series, measure: str, floor: float, needed: int) -> di
 # %% ../../nbs/metrics/criteria.ipynb #d65ab8f5
 def _gaps(groups: Mapping[str, pd.DataFrame], only: str | None) -> pd.DataFrame:
     """The gap in each rate for each ordered pair of `groups`, or for the pairs with `only` in them."""
-    from medmicn_short.metrics.intervals import cautious_rate
+    from medmicn_short.metrics.intervals import rate_interval
 
     pairs, rows = [pair for pair in itertools.permutations(groups, 2) if only in (None, *pair)], []
     for measure, side in {"sensitivity": True, "specificity": False}.items() if pairs else ():
         members = {name: group[group.positive == side] for name, group in groups.items()}
         plain, wide = (
-            {name: cautious_rate(one.y_pred.to_numpy(), one.patient.to_numpy(), level) for name, one in members.items()}
+            {name: rate_interval(one.y_pred.to_numpy(), one.patient.to_numpy(), level) for name, one in members.items()}
             for level in (0.95, 1 - 0.05 / len(pairs))
         )
         for g, h in pairs:
@@ -171,8 +171,7 @@ def judge_criteria(
     how many more the site would need, at its present mix; for too few, it is the least that could do.
     """
     from medmicn_short.metrics.fairness import MIN_PATIENTS
-    from medmicn_short.metrics.intervals import FEWEST
-    from medmicn_short.metrics.sites import each_site
+    from medmicn_short.metrics.sites import FEWEST, each_site
     from medmicn_short.metrics.subgroups import assign_groups
 
     parts, rows = {(site, task): own for site, task, own in each_site(scored)}, []

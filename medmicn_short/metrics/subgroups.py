@@ -21,7 +21,7 @@ from ..data.cohort import Cohort
 from ..data.values import MAX_GROUPS, Attribute, banded, make_attribute, usual_kind
 from .fairness import ALPHA, MIN_PATIENTS, Unfairness, judge_predictions
 from .inference import Dependence, clustered_slope, slope_interval
-from .intervals import Estimate, auc_interval, cautious_rate, mean_interval, rate_interval
+from .intervals import Estimate, auc_interval, mean_interval, rate_interval
 from .predictions import Predictions, Targets, class_rows
 
 # %% ../../nbs/metrics/subgroups.ipynb #feb1ec51
@@ -88,7 +88,7 @@ def widest_gap(scored: pd.DataFrame, column: pd.Series) -> tuple[float, float]:
     groups, gaps, bounds = [group for _, group in assign_groups(scored, column)], [], []
     for side in (True, False):
         members = [group[group.positive == side] for group in groups if side in group.positive.array]
-        rates = [cautious_rate(one.y_pred.to_numpy(), one.patient.to_numpy(), 1 - 2 * ALPHA) for one in members]
+        rates = [rate_interval(one.y_pred.to_numpy(), one.patient.to_numpy(), 1 - 2 * ALPHA) for one in members]
         for one, other in itertools.permutations(rates, 2):
             gaps.append(gap := one.value - other.value)
             bounds.append(gap + np.hypot(one.high - one.value, other.value - other.low))

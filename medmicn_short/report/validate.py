@@ -21,8 +21,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from ..metrics.intervals import FEWEST
-from ..metrics.sites import NOTABLE_LOSS
+from ..metrics.sites import FEWEST, NOTABLE_LOSS
 from .page import BLUE, GREEN, GREY, ORANGE, PINK, RED, Plot, draw_intervals
 from .stress import effects_plot
 from .words import TEMPLATES, in_templates

@@ -7,7 +7,7 @@ __all__ = ['LEAST_PATIENTS', 'MAX_SEARCHED', 'MAX_PER_PATIENT', 'MAX_PROBED', 'S
            'STRONG_SHIFT', 'IN_THE_IMAGE', 'FINDING_COLUMNS', 'RESEMBLES', 'Suspect', 'make_suspect', 'label_targets',
            'tested_classes', 'most_correlated', 'Answer', 'link_test', 'read_contrasts', 'measure_visibility',
            'score_residuals', 'use_test', 'principal_components', 'baseline_scores', 'confirm', 'choose_proposers',
-           'limit_rows', 'merge_suspects', 'ask', 'label_predictor', 'describe', 'flag', 'why_unfit',
+           'limit_rows', 'merge_suspects', 'ask', 'label_predictor', 'describe', 'flag', 'auc_of_patients', 'why_unfit',
            'keep_strong_leans', 'closest_measure', 'run_scan', 'find_resemblances']
 
 # %% ../../nbs/scan/findings.ipynb #39eb7a88
@@ -323,16 +323,20 @@ def _baseline(
     rows = np.isfinite(scores).all(1)
     if train.all():
         notes.append("No patient is marked for training, so the baseline was cross-fitted on all of them.")
-    aucs = (
-        auc_interval(scores[rows], targets.label[rows], targets.patient[rows], [one]) for one in tested_classes(targets)
-    )
-    if any(one.low > 0.5 for one in aucs):
+    if any(auc_of_patients(scores[rows], targets[rows], [one]).low > 0.5 for one in tested_classes(targets)):
         return scores, rows
     notes.append("The baseline is no better than chance, so we did not ask what it uses.")
     return scores, np.zeros_like(rows)
 
 # %% ../../nbs/scan/findings.ipynb #2093b7ec
 STRONG_SHIFT = 0.6  # standard deviations of the score
+
+
+def auc_of_patients(scores: np.ndarray, targets: Targets, codes: Sequence[int] | None = None) -> Estimate:
+    """The AUC of each patient's mean `scores` (n, classes), so that a few with many images do not blur it."""
+    means = pd.DataFrame(scores).groupby([targets.label, targets.patient]).mean()
+    label, patient = (means.index.get_level_values(level).to_numpy() for level in (0, 1))
+    return auc_interval(means.to_numpy(), label, patient, codes)
 
 
 def why_unfit(found: Estimate) -> str | None:
@@ -501,7 +505,7 @@ def run_scan(
         scores, rows = _baseline(components, train, targets, seed, notes)
     else:
         scores, rows = _own_scores(scores, cohort, notes)
-        stopped = why_unfit(auc_interval(scores[rows], targets.label[rows], pd.factorize(targets.patient[rows])[0]))
+        stopped = why_unfit(auc_of_patients(scores[rows], targets[rows]))
     model, rows = Predictions(scores, targets=targets), limit_rows(rows & known, targets, rng)
     residuals, answers = score_residuals(model, rows), []
     readings: Sequence[np.ndarray | None] = [None] * len(suspects)
