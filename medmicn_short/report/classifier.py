@@ -81,11 +81,11 @@ def worst_classes(test: pd.DataFrame, titles: Mapping[str, str]) -> tuple[dict[s
 
 
 @in_templates
-def class_errors_plot(worst: Mapping[str, ErrorCount]) -> Plot:
-    """A bar for each class of `worst_classes`."""
+def class_errors_plot(worst: Mapping[str, ErrorCount], base: int) -> Plot:
+    """The bars of what `worst_classes` gives."""
 
     def draw(figure: Figure) -> None:
-        base = draw_errors(ax := figure.subplots(), worst)
+        draw_errors(ax := figure.subplots(), worst, base)
         ax.set(xlabel=f"Given a wrong class, of {base:,} patients", ylabel="True class", xlim=(0, None))
 
     return Plot("harm", "", draw, (4.2, 1 + 0.25 * len(worst)))

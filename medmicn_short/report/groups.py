@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['groups_table', 'part_crossed', 'uneven_attributes', 'groups_plot', 'rank_attributes', 'choose_base', 'overall_errors',
-           'draw_errors', 'harm_bars']
+           'harm_base', 'draw_errors', 'harm_bars']
 
 # %% ../../nbs/report/groups.ipynb #51166b09
 import re
@@ -99,7 +99,6 @@ def rank_attributes(findings: Mapping[str, Mapping[str, Any]]) -> list[str]:
     return sorted(judged, key=lambda name: findings[name]["p_value"])
 
 # %% ../../nbs/report/groups.ipynb #10ebbc27
-@in_templates
 def choose_base(*rates: float) -> int:
     """How many patients to speak of: 100, 1,000, 10,000 or 100,000."""
     for base in (100, 1000, 10_000, 100_000):
@@ -115,6 +114,12 @@ def overall_errors(harm: Harm) -> tuple[dict[Gap, ErrorCount], int]:
     gaps = harm.gaps[: 1 if harm.test.classes else 2]
     counts = {gap: count_errors(harm.wrong[gap.rows], harm.test.patient[gap.rows]) for gap in gaps}
     return counts, max((choose_base(count.rate.value) for count in counts.values()), default=100)
+
+
+@in_templates
+def harm_base(harm: Harm, gap: Gap) -> int:
+    """The number of patients in which both the sentence and the chart tell of `gap`."""
+    return choose_base(*(side.rate.value for side in harm.sides(gap))) if gap.shown else overall_errors(harm)[1]
 
 # %% ../../nbs/report/groups.ipynb #6cffe140
 _MOST_BARS = 6
@@ -132,22 +137,21 @@ def _bars(harm: Harm, gap: Gap) -> list[tuple[str, list[int]]]:
     return [*bars, (f"{len(rest)} others", rest)] if rest else bars
 
 # %% ../../nbs/report/groups.ipynb #4074ef48
-def draw_errors(ax: Axes, counts: Mapping[str, ErrorCount], harmed: Collection[str] = ()) -> int:
-    """A bar for each of `counts`, under its name. It returns the number of patients that the axis speaks of."""
-    rate, low, high = np.array([one.rate for one in counts.values()]).T
-    base, places = choose_base(rate.max()), np.arange(len(counts))
+def draw_errors(ax: Axes, counts: Mapping[str, ErrorCount], base: int, harmed: Collection[str] = ()) -> None:
+    """A bar for each of `counts`, under its name, as so many in `base` patients."""
+    (rate, low, high), places = np.array([one.rate for one in counts.values()]).T, np.arange(len(counts))
     colours = [RED if name in harmed else GREY if one.patients < MIN_PATIENTS else BLUE for name, one in counts.items()]
     ax.barh(places, base * rate, 0.7, color=colours, alpha=0.85)
     ax.hlines(places, base * low, base * high, color="black", linewidth=1)
     ax.set_yticks(places, [name if len(name) <= 18 else f"{name[:9]}…{name[-8:]}" for name in counts], fontsize=9)
     ax.set_ylim(len(counts) - 0.4, -0.6)
-    return base
 
 
 def _draw_gap(ax: Axes, harm: Harm, gap: Gap, disease: str, after: np.ndarray | None) -> None:
     bars, attribute, patient = dict(_bars(harm, gap)), harm.test.attribute, harm.test.patient
     harmed = [name for name, groups in bars.items() if gap.shown and {*gap.worse, *gap.also} >= set(groups)]
-    base = draw_errors(ax, {name: gap.count(harm.wrong, patient, groups) for name, groups in bars.items()}, harmed)
+    base = harm_base(harm, gap)
+    draw_errors(ax, {name: gap.count(harm.wrong, patient, groups) for name, groups in bars.items()}, base, harmed)
     if after is not None:
         mended = [base * gap.count(after, patient, groups).rate.value for groups in bars.values()]
         ax.plot(mended, range(len(bars)), "D", color="white", markeredgecolor="black", markersize=6, clip_on=False)
