@@ -128,7 +128,7 @@ def test_fourteen_findings_at_six_sites_fit_one_sheet(browser):
     lost = {"measure": "sensitivity", "drop": 0.0, "change": -0.3, "low": -0.4, "high": -0.2}
     result = replace(
         result,
-        audits=flags.assign(adjusted=False, group=None, detail=None, p_value=0.0),
+        audits=flags.assign(adjusted=False, group=None, detail=None, cause=None, p_value=0.0),
         looks=pd.DataFrame([look | {"explained": 0.5}, look | lost]),
         performance=result.performance.assign(specificity_high=0.0),
         pooled=result.pooled.assign(between=True),

@@ -341,7 +341,7 @@ class ValidationConfig(OwnModelConfig, DataConfig):
     def validation_steps(self, own: bool) -> list[str]:
         """The steps' titles, with the user's `own` model or with only its scores."""
         steps = {"Running your model": own, "Measuring each site": True, "Testing each attribute": True}
-        steps |= {"Scanning the images": own and self.scan, "Editing the images": own and self.stress}
+        steps |= {"Editing the images": own and self.stress, "Scanning the images": own and self.scan}
         return [title for title, taken in steps.items() if taken]
 
     def read_sites(self, sources: Mapping[str, Source], scored: bool, after: Any) -> Sites:

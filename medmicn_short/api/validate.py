@@ -84,7 +84,7 @@ class Validation(Result):
         A row for each criterion, site and finding: value, low, high, and a `status` of met, failed or not shown.
     audits : DataFrame
         A row for each test, of the `kind` errors, lean, scan or stress. The chance that any is `flagged` by accident
-        is at most 5%. One that could not be made has no `p_value`.
+        is at most 5%. One that could not be made has no `p_value`. The scan's flags are folded, each under its `cause`.
     groups, effects : DataFrame
         For each finding, the table of a fairness report, and that of a stress test.
     differences, looks : DataFrame
@@ -467,14 +467,15 @@ def assess(model: Model | None, sites: Sites, config: ValidationConfig, **object
     tests, candidates = [audit_attributes(scored, about)], None
     measures = {"prevalence": sites.labels, "patients": table[list(sites.cohort.attributes)]}
     effects, looks = pd.DataFrame(columns=["task", *EFFECTS]), pd.DataFrame()
-    if own and config.scan:
-        begin("Scanning the images")
-        measures["images"] = (candidates := survey_sites(sites, config.image_size, device)).values
-        tests.append(scan_findings(sites, scores["score"], candidates, config.seed))
     if own and config.stress:
         begin("Editing the images")
         own.to(device)
         effects, looks = _experiment(opened, sites, scores["score"], thresholds, edits, config.seed)
+    if own and config.scan:
+        begin("Scanning the images")
+        measures["images"] = (candidates := survey_sites(sites, config.image_size, device)).values
+        others = _one_family(tests, effects).p_value
+        tests.append(scan_findings(sites, scores["score"], candidates, others, config.seed))
     audits = _one_family(tests, effects)
 
     digests = table.image.map(file_digest).map(bytes.hex) if own else pd.Series(dtype=object)

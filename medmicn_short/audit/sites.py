@@ -37,7 +37,7 @@ from ..metrics.predictions import Predictions, Targets
 from ..metrics.subgroups import judge_attribute
 
 # %% ../../nbs/audit/sites.ipynb #19a4e6db
-AUDITS = ["task", "kind", "attribute", "adjusted", "group", "effect", "detail", "p_value"]
+AUDITS = ["task", "kind", "attribute", "adjusted", "group", "effect", "detail", "cause", "p_value"]
 MOST_TESTED = 50_000
 
 

@@ -88,13 +88,16 @@ def rank_criteria(criteria: pd.DataFrame) -> list[dict[Any, Any]]:
 
 @in_templates
 def rank_flags(audits: pd.DataFrame) -> list[dict[Any, Any]]:
-    """A row for each flag, the surest first. `only` says if just the test alone, or adjusted, flags it."""
+    """A row for each flagged cause, the surest first, with a count of the flags that were `folded` under it.
+
+    `only` says if just the test alone, or adjusted, flags it.
+    """
     found = []
-    for _, tests in audits.groupby(["task", "kind", "attribute"]):
-        if tests.flagged.any():
-            row = tests[tests.flagged].sort_values("adjusted").iloc[-1]
-            only = None if tests.flagged.all() else "adjusted" if row.adjusted else "alone"
-            found.append({**row, "only": only})
+    for (_, _, cause), tests in audits.groupby(["task", "kind", audits.cause.fillna(audits.attribute)]):
+        if (own := tests[tests.attribute == cause]).flagged.any():
+            row = own[own.flagged].sort_values("adjusted").iloc[-1]
+            only = None if own.flagged.all() else "adjusted" if row.adjusted else "alone"
+            found.append({**row, "only": only, "folded": len(tests) - len(own)})
     return sorted(found, key=lambda row: (row["p_adjusted"], -abs(row["effect"])))
 
 # %% ../../nbs/report/validate.ipynb #f4d8dfb0
@@ -257,10 +260,10 @@ def benefit_plots(curves: pd.DataFrame, sites: Sequence[str], thresholds: Mappin
 # %% ../../nbs/report/validate.ipynb #5e35bd10
 def _cell(tests: pd.DataFrame) -> tuple[str, str]:
     """The words and the colour."""
-    flags = rank_flags(tests[tests.kind.isin(["errors", "lean"])]) if tests.flagged.any() else []
-    words = sorted(f"({row['kind']})" if row["only"] == "alone" else row["kind"] for row in flags)
     if tests.flagged.any():
-        return "\n".join(words) or f"{tests.flagged.sum()} flagged", ORANGE
+        flags = rank_flags(tests)
+        words = sorted(f"({row['kind']})" if row["only"] == "alone" else row["kind"] for row in flags)
+        return f"{len(flags)} flagged" if flags[0]["kind"] in ("scan", "stress") else "\n".join(words), ORANGE
     if tests.p_value.isna().all():
         return "not tested", "#CCCCCC"
     return ("partly\ntested", "#E8E8E8") if tests.p_value.isna().any() else ("·", "white")

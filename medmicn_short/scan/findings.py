@@ -8,7 +8,7 @@ __all__ = ['LEAST_PATIENTS', 'MAX_SEARCHED', 'MAX_PER_PATIENT', 'MAX_PROBED', 'S
            'tested_classes', 'most_correlated', 'Answer', 'link_test', 'read_contrasts', 'measure_visibility',
            'score_residuals', 'use_test', 'principal_components', 'baseline_scores', 'confirm', 'choose_proposers',
            'limit_rows', 'merge_suspects', 'ask', 'label_predictor', 'describe', 'flag', 'auc_of_patients', 'why_unfit',
-           'keep_strong_leans', 'closest_measure', 'run_scan', 'find_resemblances']
+           'keep_strong_leans', 'closest_measure', 'link_and_use', 'search_patterns', 'run_scan', 'find_resemblances']
 
 # %% ../../nbs/scan/findings.ipynb #39eb7a88
 import itertools
@@ -36,7 +36,7 @@ from ..metrics.predictions import Predictions, Targets, auc
 from ..models.network import Projection
 from .candidates import LAST_CHANNELS, Candidates
 from .causes import find_causes, hold_fixed
-from .patterns import cell_boxes, clumping, find_patterns, measure_patterns
+from .patterns import Pattern, cell_boxes, clumping, find_patterns, measure_patterns
 from ..short.sweep import patient_weights
 
 # %% ../../nbs/scan/findings.ipynb #575529bc
@@ -399,7 +399,7 @@ def _visibility(
     return pd.DataFrame(list(found.values()), list(found), ["visible", "visibility"]).astype({"visible": "boolean"})
 
 
-def _link_and_use(
+def link_and_use(
     suspect: Suspect,
     link: Answer | None,
     use: Answer | None,
@@ -454,6 +454,18 @@ FINDING_COLUMNS += ["class", "direction", "group", "p_linked", "visibility", "cl
 FINDING_COLUMNS += ["shift", "used_class", "used_direction", "used_group", "p_used", "merged", "cause", "closest"]
 
 
+def search_patterns(
+    candidates: Candidates, patient: np.ndarray, rng: np.random.Generator, seed: int
+) -> tuple[np.ndarray, dict[str, Pattern], pd.DataFrame, dict[str, np.ndarray]]:
+    """The proposing images, their patterns by name, the values of candidates and patterns, and the latter's cells."""
+    proposing, searched = choose_proposers(patient, rng)
+    free = (name for number in itertools.count(1) if (name := f"pattern {number}") not in candidates.values)
+    seen = candidates.features, candidates.grid, candidates.tones
+    patterns = dict(zip(free, find_patterns(*seen, searched, seed), strict=False))
+    measured, cells = measure_patterns(patterns, *seen)
+    return proposing, patterns, candidates.values.reset_index(drop=True).join(measured), cells
+
+
 def run_scan(
     cohort: Cohort,
     candidates: Candidates,
@@ -486,12 +498,7 @@ def run_scan(
     """
     notes: list[str] = []
     targets, rng, own = _targets(cohort, notes), np.random.default_rng(seed), scores is not None
-    proposing, searched = choose_proposers(targets.patient, rng)
-    free = (name for number in itertools.count(1) if (name := f"pattern {number}") not in candidates.values)
-    seen = candidates.features, candidates.grid, candidates.tones
-    patterns = dict(zip(free, find_patterns(*seen, searched, seed), strict=False))
-    measured, cells = measure_patterns(patterns, *seen)
-    values = candidates.values.reset_index(drop=True).join(measured)
+    proposing, patterns, values, cells = search_patterns(candidates, targets.patient, rng, seed)
     adjusted = list(dict.fromkeys(validate_choice("candidate to adjust for", name, values) for name in adjust_for))
     targets, known = _adjusted(targets, values[adjusted], notes)
     everything = _suspects(values.drop(columns=adjusted), candidates.sources, targets.patient, notes)
@@ -514,7 +521,7 @@ def run_scan(
     for one, reading in zip(suspects, readings, strict=True):
         tests = partial(link_test, one, targets), partial(use_test, one, model, residuals, reading)
         link, use = (ask(test, one.source, known, proposing) for test in tests)
-        answers.append(_link_and_use(one, link, use, targets, proposing, cohort.classes))
+        answers.append(link_and_use(one, link, use, targets, proposing, cohort.classes))
 
     probed = limit_rows(known, targets, rng)
     findings = pd.DataFrame([row for row, _ in answers], list(merged), FINDING_COLUMNS).assign(

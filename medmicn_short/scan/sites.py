@@ -18,21 +18,24 @@ from ..core.progress import track
 from ..data.sites import Sites
 from ..data.values import make_attribute
 from ..metrics.predictions import Predictions
+from ..metrics.sites import control_errors
 from ..models.backbones import Backbone, describe_backbone
 from .candidates import Candidates, candidates_from, survey_images
+from .causes import find_causes
 from medmicn_short.scan.findings import (
+    FINDING_COLUMNS,
     ask,
-    choose_proposers,
     closest_measure,
     label_targets,
     limit_rows,
+    link_and_use,
     make_suspect,
     merge_suspects,
     score_residuals,
+    search_patterns,
     tested_classes,
     use_test,
 )
-from .patterns import find_patterns, measure_patterns
 
 # %% ../../nbs/scan/sites.ipynb #4f38ab9a
 def survey_sites(sites: Sites, image_size: int | None, device: torch.device) -> Candidates:
@@ -45,37 +48,47 @@ def survey_sites(sites: Sites, image_size: int | None, device: torch.device) -> 
     return candidates_from(bare, [np.concatenate(parts) for parts in zip(*surveys, strict=True)])
 
 
-def scan_findings(sites: Sites, scores: pd.DataFrame, candidates: Candidates, seed: int) -> pd.DataFrame:
-    """The `AUDITS` of each finding and candidate. `scores` are of each image, with a column for each finding."""
-    table, rng, found = sites.cohort.table, np.random.default_rng(seed), []
-    proposing, searched = choose_proposers(patient := table.patient.to_numpy(), rng)
-    seen = candidates.features, candidates.grid, candidates.tones
-    patterns = {f"pattern {number}": one for number, one in enumerate(find_patterns(*seen, searched, seed), 1)}
-    measured, cells = measure_patterns(patterns, *seen)
-    values = candidates.values.join(measured)
-    suspects = [make_suspect(values[name], candidates.sources.get(name, "pattern"), patient) for name in values]
-    suspects = [one for one in suspects if one.contrasts]
-    merged = merge_suspects(suspects) if suspects else {}
+def scan_findings(
+    sites: Sites, scores: pd.DataFrame, candidates: Candidates, others: pd.Series, seed: int
+) -> pd.DataFrame:
+    """The `AUDITS` of each finding and candidate. `scores` are of each image, with a column for each finding.
+
+    What would be flagged beside the p-values of the `others` tests is folded into causes.
+    """
+    table, rng, tested, asked = sites.cohort.table, np.random.default_rng(seed), {}, []
+    proposing, patterns, values, cells = search_patterns(candidates, patient := table.patient.to_numpy(), rng, seed)
+    varied = [make_suspect(values[name], candidates.sources.get(name, "pattern"), patient) for name in values]
+    suspects = {one.name: one for one in varied if one.contrasts}
+    merged = merge_suspects(list(suspects.values())) if suspects else {}
+    site = [make_attribute(table.site.astype(object))] if len(sites.parts) > 1 else []
+    for task in track(list(sites.labels), unit="finding"):
+        known, score = sites.labels[task].notna().to_numpy(), scores[task].to_numpy()
+        targets = replace(label_targets(sites.labels[task].fillna(0).to_numpy(int), patient), confounders=site)
+        if not (known.any() and tested_classes(targets[known])):
+            asked.append({"task": task})
+            continue
+        model, rows = Predictions(np.c_[1 - score, score], None, targets), limit_rows(known, targets, rng)
+        tested[task] = targets, rows, (residuals := score_residuals(model, rows))
+        for one in (suspects[name] for name in merged):
+            if use := ask(partial(use_test, one, model, residuals, None), one.source, rows, proposing):
+                asked.append(
+                    link_and_use(one, None, use, targets, proposing, "01")[0] | {"task": task, "lead": use.index}
+                )
+    found = pd.DataFrame(asked, columns=["task", "lead", *FINDING_COLUMNS])
+    judged = control_errors(pd.concat([found.p_used, others]).to_frame("p_value"))
+    found = found.assign(flagged=judged.flagged.to_numpy()[: len(found)], used=True, linked=False, cause=found.name)
+    for task, own in found[found.flagged].groupby("task"):
+        targets, rows, residuals = tested[str(task)]
+        contrasts = [suspects[name].columns[rows] for name in own.name]
+        leads = np.column_stack([columns[:, int(at)] for columns, at in zip(contrasts, own.lead, strict=True)])
+        folded = find_causes(own, leads, contrasts, targets[rows], "01", residuals[rows].repeat(2, 1))
+        found.loc[own.index, "cause"] = own.name.map(folded.set_index("name").cause)
     hints = {
-        name: (patterns[name].place, closest_measure(values[name], cells.get(name), candidates))
+        name: "; ".join(
+            filter(None, [patterns[name].place, closest_measure(values[name], cells.get(name), candidates)])
+        )
         for name in merged
         if name in patterns
     }
-    site = [make_attribute(table.site.astype(object))] if len(sites.parts) > 1 else []
-    for task in track(list(sites.labels), unit="finding"):
-        label, score = sites.labels[task], scores[task].to_numpy()
-        targets = replace(label_targets(label.fillna(0).to_numpy(int), patient), confounders=site)
-        if label.isna().all() or not tested_classes(targets[label.notna().to_numpy()]):
-            found.append({"task": task})
-            continue
-        model, rows = (
-            Predictions(np.c_[1 - score, score], None, targets),
-            limit_rows(label.notna().to_numpy(), targets, rng),
-        )
-        residuals = score_residuals(model, rows)
-        for one in (one for one in suspects if one.name in merged):
-            if use := ask(partial(use_test, one, model, residuals, None), one.source, rows, proposing):
-                row = {"task": task, "attribute": one.name}
-                detail = "; ".join(filter(None, hints.get(one.name, ()))) or None
-                found.append(row | {"effect": use.effect, "detail": detail, "p_value": use.p_value})
-    return pd.DataFrame(found, columns=AUDITS).assign(kind="scan", adjusted=bool(site))
+    found = found.rename(columns={"name": "attribute", "shift": "effect", "p_used": "p_value"})
+    return found.assign(kind="scan", adjusted=bool(site), detail=found.attribute.map(hints))[AUDITS]
