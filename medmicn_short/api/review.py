@@ -502,11 +502,8 @@ class ReviewPanel:
             box.value = "" if names[key] == key else names[key]
             strike.layout.display, restore.layout.display = ("none", None) if struck.get(key) else (None, "none")
             self.controls.children, self.undo.disabled = controls, not record.steps
-            asked, marks, words = (
-                self.review._asked(key),
-                record.marks(key),
-                {mark: word for word, mark in _ANSWERS.items()},
-            )
+            asked, marks = self.review._asked(key), record.marks(key)
+            words = {mark: word for word, mark in _ANSWERS.items()}
             self.page.children = [self._once(self._make_question, key, image) for image in asked]
             for image, question in zip(asked, self.page.children, strict=True):
                 question.children[1].value = words[marks[image]] if image in marks else None

@@ -42,7 +42,7 @@ from ..report.scan import smallest_auc
 from ..report.sweep import is_trait
 from ..report.words import name_objects, record_call, render, say
 from ..scan.candidates import FIELDS, FOLLOWS_LABEL, MEASURES, check_columns, gather_candidates
-from ..scan.checks import cheating_baselines, find_duplicates
+from ..scan.checks import cheating_baselines, find_duplicates, row_for_each
 from ..scan.findings import find_resemblances, label_targets, run_scan
 from ..scan.patterns import Pattern
 from ..scan.saved import locate_findings, save_patterns
@@ -95,7 +95,6 @@ class Scan(Result):
     cheating: pd.DataFrame
     duplicates: pd.DataFrame
     set_aside: dict[str, str]
-    exact: list[str]  # the columns that were set aside because they follow the label exactly
     spec: BackboneSpec  # of the features in which patterns were sought
     backbone_digest: str
     reading: dict[str, Any] | None  # how the user's model was run; None if `used` is about our baseline
@@ -145,6 +144,11 @@ class Scan(Result):
         return section
 
     @property
+    def exact(self) -> list[str]:
+        """The columns that were set aside because they follow the label exactly."""
+        return [name for name, reason in self.set_aside.items() if reason == FOLLOWS_LABEL]
+
+    @property
     def rows(self) -> list[dict[Any, Any]]:
         """The findings as plain values, with None for what is missing."""
         return self.findings.astype(object).where(self.findings.notna(), None).to_dict("records")
@@ -183,12 +187,8 @@ class Scan(Result):
 
     @cached_property
     def tables(self) -> dict[str, pd.DataFrame]:
-        findings, pairs, written = self.findings, self.duplicates, self.cohort.written
+        findings, copies, written = self.findings, row_for_each(self.duplicates), self.cohort.written
         saved, images = self.values[self._saved.name], record_images(self.cohort).reset_index(drop=True)
-        others = {f"other_{name}": name for name in ("image", "patient", "split", "label")}
-        sides = [pairs.drop(columns=list(others)), pairs.drop(columns=list(others.values())).rename(columns=others)]
-        copies = pd.concat(sides).sort_index(kind="stable")
-        copies.insert(0, "pair", copies.index + 1)
         return {
             "findings": findings.assign(merged=findings.merged.map("; ".join)),
             "values": pd.concat([images.image, saved.round(6), images[IMAGE_HASH]], axis=1),
@@ -283,30 +283,23 @@ def _scan(cohort: Cohort, own: ModelAdapter | None, config: ScanConfig, started:
     hints = find_resemblances(found["values"][patterns.name], patterns.label_auc.to_numpy(float), cohort)
     begin("Looking for duplicates")
     settings = {"dataset": cohort.name, "task": cohort.task, **vars(config), "own": own.title if own else None}
+    held_out, notes = found.pop("scores"), [*cohort.notes, *candidates.notes, *found["notes"]]
     scan = Scan(
-        cohort,
-        scanned,
-        findings.astype({"shown": "boolean"}).join(hints, on="name"),
-        found["values"],
-        found["places"],
-        found["patterns"],
-        found["adjusted"],
-        found["proposing"],
-        cheating,
-        find_duplicates(scanned, candidates),
-        candidates.set_aside,
-        [name for name, reason in candidates.set_aside.items() if reason == FOLLOWS_LABEL],
-        spec,
-        weights_digest(backbone),
-        reading,
-        found["stopped"],
-        cautions,
-        [*cohort.notes, *candidates.notes, *found["notes"]],
-        {},
+        **found | {"findings": findings.astype({"shown": "boolean"}).join(hints, on="name"), "notes": notes},
+        cohort=cohort,
+        scanned=scanned,
+        cheating=cheating,
+        duplicates=find_duplicates(scanned, candidates),
+        set_aside=candidates.set_aside,
+        spec=spec,
+        backbone_digest=weights_digest(backbone),
+        reading=reading,
+        cautions=cautions,
+        provenance={},
     )
     if own and config.experiments:
         begin("Experimenting")
-        scan = _experiment(scan, own, found["scores"], config)
+        scan = _experiment(scan, own, held_out, config)
     if vlm:
         begin("Naming patterns")
         scan = _guess_names(scan, vlm)

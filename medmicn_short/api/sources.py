@@ -267,21 +267,14 @@ def check_cohort(p: DataConfig, attributes: Sequence[str] = ()) -> None:
 
 # %% ../../nbs/api/sources.ipynb #a734ae40
 PerFinding = float | list[float] | dict[str, float] | str | None
+_FOR_ONE_COHORT = ("dataset", "table", "concepts", "concept_labels", "scan_dir", "mask")
 _EACH = "Give one, or one for each finding, as `effusion=0.3,edema=0.2`."
 
 
 class ValidationConfig(OwnModelConfig, DataConfig):
     """The options of a validation."""
 
-    unused: ClassVar[Collection[str]] = {
-        *_FOR_DATA_SETS,
-        "dataset",
-        "table",
-        "concepts",
-        "concept_labels",
-        "scan_dir",
-        "mask",
-    }
+    unused: ClassVar[Collection[str]] = {*_FOR_DATA_SETS, *_FOR_ONE_COHORT}
 
     task: NameList = option(  # type: ignore[assignment]
         None, "data", "The findings: columns, or names in a column of findings. The default is `label`."

@@ -185,10 +185,8 @@ def stress_test(
         begin(STRESS_STEPS[0])
         own, cohort = open_for_cohort(model, cohort, weights=weights, preprocess=preprocess, **how)
         cohort, cautions = hold_out(cohort, own)
-        given, sample = (
-            own.threshold if config.threshold is None else config.threshold,
-            _sample(cohort, attribute, seed),
-        )
+        given = own.threshold if config.threshold is None else config.threshold
+        sample = _sample(cohort, attribute, seed)
         tuning = (cohort.table.split == "val") & (two and given is None)
         sample = sample.reindex(cohort.table.index[tuning].union(sample.index)).fillna({"split": "val"})
         cohort = replace(cohort, table=cohort.table.loc[sample.index].reset_index(drop=True))

@@ -59,7 +59,7 @@ from ..report.page import FORMAT_VERSION
 from ..report.result import Result, provenance
 from ..report.words import name_objects, record_call
 from ..scan.candidates import Candidates
-from ..scan.checks import find_duplicates
+from ..scan.checks import find_duplicates, row_for_each
 from ..scan.sites import scan_findings, survey_sites
 from ..short.options import OwnModelConfig
 from ..training.features import own_outputs, weights_digest
@@ -142,25 +142,17 @@ class Validation(Result):
     @cached_property
     def summary(self) -> dict[str, Any]:
         """The contents of `summary.json`."""
-        found = {
-            name: getattr(self, name) for name in ("verdict", "recommendation", "thresholds", "hashes", "cautions")
-        }
-        found |= {
-            name: getattr(self, name).to_dict("records") for name in ("sites", "performance", "pooled", "criteria")
-        }
+        plain = ("verdict", "recommendation", "thresholds", "hashes", "cautions")
+        tables = ("sites", "performance", "pooled", "criteria")
+        found = {name: getattr(self, name) for name in plain}
+        found |= {name: getattr(self, name).to_dict("records") for name in tables}
         found |= {"flagged": self.audits[self.audits.flagged].to_dict("records"), "cohort": self.cohort.outline()}
         return {"format_version": FORMAT_VERSION, **to_jsonable(found), "provenance": self.provenance}
 
     @property
     def tables(self) -> dict[str, pd.DataFrame]:
         tables = {name: getattr(self, name) for name in _TABLES.split() if len(getattr(self, name))}
-        if "duplicates" in tables:  # a row for each image, so that a shareable copy numbers them all
-            others = {"other_site": "site", "other_image": "image"}
-            sides = [
-                self.duplicates.drop(columns=list(side)).rename(columns=others) for side in (others, others.values())
-            ]
-            tables["duplicates"] = pd.concat(sides).sort_index(kind="stable").reset_index(names="pair")
-        return tables
+        return tables | ({"duplicates": row_for_each(self.duplicates)} if len(self.duplicates) else {})
 
 # %% ../../nbs/api/validate.ipynb #9e4a43fb
 def _open(model: Model, sites: Sites, how: Mapping[str, Any]) -> dict[str, ModelAdapter]:
@@ -294,21 +286,16 @@ def _shared_images(sites: Sites, digests: pd.Series, candidates: Candidates | No
     earliest = digests.index.to_series().groupby(digests).transform("first")
     pairs = [(one, other) for other, one in earliest[earliest != earliest.index].items()]
     if candidates and len(sites.parts) > 1:
-        numbered = table.assign(image=table.index, split=table.site)
-        pairs += find_duplicates(replace(sites.cohort, table=numbered), candidates)[
-            ["image", "other_image"]
-        ].values.tolist()
+        numbered = replace(sites.cohort, table=table.assign(image=table.index, split=table.site))
+        pairs += find_duplicates(numbered, candidates)[["image", "other_image"]].values.tolist()
     one, other = np.unique(np.reshape(pairs, (-1, 2)).astype(int), axis=0).T
     names, site = np.concatenate([part.names() for part in sites.parts.values()]), table.site.to_numpy(object)
     found = pd.DataFrame(
         {"site": site[one], "image": names[one], "other_site": site[other], "other_image": names[other]}
     )
     found["identical"] = digests.reindex(one).to_numpy() == digests.reindex(other).to_numpy()
-    return (
-        found[found.site != found.other_site]
-        .sort_values("identical", ascending=False)
-        .drop_duplicates(["other_site", "other_image"], ignore_index=True)
-    )
+    across = found[found.site != found.other_site].sort_values("identical", ascending=False)
+    return across.drop_duplicates(["other_site", "other_image"], ignore_index=True)
 
 
 def _describe_sites(sites: Sites, digests: pd.Series, cleared: bool) -> pd.DataFrame:
@@ -320,17 +307,8 @@ def _describe_sites(sites: Sites, digests: pd.Series, cleared: bool) -> pd.DataF
         own[0] = own[0].assign(patient=pd.factorize(part.patient)[0], case=pd.factorize(part.case)[0])
         key = digest(*(pd.util.hash_pandas_object(one, index=False).to_numpy() for one in own))
         marked = 0 if cleared else part.split.isin(["train", "val"]).sum()
-        rows.append(
-            (
-                name,
-                len(part),
-                part.case.nunique(),
-                part.patient.nunique(),
-                marked,
-                ", ".join(sites.lacks[str(name)]),
-                key,
-            )
-        )
+        lacks = ", ".join(sites.lacks[str(name)])
+        rows.append((name, len(part), part.case.nunique(), part.patient.nunique(), marked, lacks, key))
     return pd.DataFrame(rows, columns=["site", "images", "cases", "patients", "marked_training", "lacks", "hash"])
 
 
@@ -352,22 +330,10 @@ def _explain_drops(performance: pd.DataFrame, recoloured: pd.DataFrame) -> pd.Da
     rows, table = [], performance.set_index(["site", "task"])
     for one in paired_changes(recoloured).dropna(subset="change").itertuples():
         first, ours, name = table.loc[performance.site[0], one.task], table.loc[one.site, one.task], one.measure
-        drop, error = (
-            first[name] - ours[name],
-            np.hypot(first[name] - first[f"{name}_low"], ours[f"{name}_high"] - ours[name]),
-        )
-        rows.append(
-            (
-                one.site,
-                one.task,
-                name,
-                drop,
-                one.change,
-                one.low,
-                one.high,
-                one.change / drop if drop > error else np.nan,
-            )
-        )
+        drop = first[name] - ours[name]
+        error = np.hypot(first[name] - first[f"{name}_low"], ours[f"{name}_high"] - ours[name])
+        explained = one.change / drop if drop > error else np.nan
+        rows.append((one.site, one.task, name, drop, one.change, one.low, one.high, explained))
     return pd.DataFrame(rows, columns=["site", "task", "measure", "drop", "change", "low", "high", "explained"])
 
 

@@ -49,10 +49,8 @@ def measure_cure(
     Every row also has both models' AUC on those images, untouched. There is no row if they are too few.
     """
     test = cohort.table[rows := (cohort.table.split == "test").to_numpy()]
-    drawn, patterns = (
-        [name for name in edits if name in EDITS],
-        [name for name in edits if name not in (*EDITS, "look")],
-    )
+    drawn = [name for name in edits if name in EDITS]
+    patterns = [name for name in edits if name not in (*EDITS, "look")]
     if "look" in edits and not sites:
         grey = all(is_grey(read_picture(file, cohort.scaling)) for file in test.image[:20])
         drawn += ["darker", "lighter"] if grey else ["darker", "lighter", "warmer", "cooler"]

@@ -128,11 +128,8 @@ def stress_findings(
     results = lab.run(rows, edit_trials(lab, rows, edits, seed))
     for at, task in enumerate(labels):
         table = lab.table.assign(label=labels[task].map({0: "0", 1: "1"}), weight=1.0).dropna(subset="label")
-        ours, known, both = (
-            table.loc[rows.index.intersection(table.index, sort=False)],
-            rows.index.isin(table.index),
-            [at, count + at],
-        )
+        ours = table.loc[rows.index.intersection(table.index, sort=False)]
+        known, both = rows.index.isin(table.index), [at, count + at]
         one = replace(lab, table=table, scores=lab.scores[table.index][:, both], threshold=thresholds[task])
         enough = (ours.groupby("label").patient.nunique() >= LEAST_PATIENTS).sum() == 2
         for name, scores in results.items():

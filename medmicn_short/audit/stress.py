@@ -305,17 +305,8 @@ def _try_groups(lab: Experimenter, values: pd.Series, boxes: np.ndarray | None, 
 
 
 EFFECTS = ["edit", "group", "shift", "low", "high", "changed", "matters", "erases", "attribute", "class", "gap"]
-EFFECTS += [
-    "explained",
-    "false_alarms_before",
-    "false_alarms",
-    "missed_before",
-    "missed",
-    "auc_before",
-    "auc",
-    "images",
-    "grey",
-]
+EFFECTS += ["explained", "false_alarms_before", "false_alarms", "missed_before", "missed", "auc_before", "auc"]
+EFFECTS += ["images", "grey"]
 
 # %% ../../nbs/audit/stress.ipynb #b88ccfd2
 def run_experiments(

@@ -398,12 +398,8 @@ def _site_table(site: _Site, labels: pd.DataFrame, about: pd.DataFrame, how: Sit
         images = same.groupby(list(same), sort=False, dropna=False).ngroup()
     cases, first = _number_cases(site, labels, images, how.case), ~images.duplicated()
     if not first.all():
-        site.notes.append(
-            counted(
-                (~first).sum(),
-                "row[s] [repeats|repeat] an image, which counts once, and is positive if any of its rows is.",
-            )
-        )
+        repeats = "row[s] [repeats|repeat] an image, which counts once, and is positive if any of its rows is."
+        site.notes.append(counted((~first).sum(), repeats))
     site.cohort = replace(site.cohort, table=site.cohort.table[first].reset_index(drop=True))
     table = site.cohort.table[["image", "split"]].assign(label="", site=site.name, case=cases[first].to_numpy())
     table = table.assign(patient=pd.factorize(site.cohort.table.patient)[0], **_agreed(about, images))

@@ -116,30 +116,14 @@ def _judge_floor(site: pd.Series, measure: str, floor: float, needed: int) -> di
     )
 
 # %% ../../nbs/metrics/criteria.ipynb #d65ab8f5
-def _gaps(groups: Mapping[str, pd.DataFrame], only: str | None) -> pd.DataFrame:
-    """The gap in each rate for each ordered pair of `groups`, or for the pairs with `only` in them."""
-    from medmicn_short.metrics.intervals import rate_interval
-
-    pairs, rows = [pair for pair in itertools.permutations(groups, 2) if only in (None, *pair)], []
-    for measure, side in {"sensitivity": True, "specificity": False}.items() if pairs else ():
-        members = {name: group[group.positive == side] for name, group in groups.items()}
-        plain, wide = (
-            {name: rate_interval(one.y_pred.to_numpy(), one.patient.to_numpy(), level) for name, one in members.items()}
-            for level in (0.95, 1 - 0.05 / len(pairs))
-        )
-        for g, h in pairs:
-            gap = plain[g].value - plain[h].value
-            low = gap - np.hypot(wide[g].value - wide[g].low, wide[h].high - wide[h].value)
-            rows.append(
-                (measure, gap, low, gap + np.hypot(plain[g].high - plain[g].value, plain[h].value - plain[h].low))
-            )
-    return pd.DataFrame(rows, columns=["measure", "value", "low", "high"]).dropna(subset="value")
-
-
 def _judge_margin(groups: Mapping[str, pd.DataFrame], only: str | None, margin: float, needed: int) -> dict[str, Any]:
-    """Each of `groups` must have `needed` patients of each class for the margin to be met."""
-    if (gaps := _gaps(groups, only)).empty:
+    """Of all pairs of `groups`, or those with `only`. To be met, each needs `needed` patients of each class."""
+    from medmicn_short.metrics.subgroups import rate_gaps
+
+    pairs = [pair for pair in itertools.permutations(groups, 2) if only in (None, *pair)]
+    if (gaps := rate_gaps(groups, pairs, 0.95)).empty:
         return _not_shown("missing")
+    gaps["low"] = rate_gaps(groups, pairs, 1 - 0.05 / len(pairs)).low
     fewest = min(one.patient[one.positive == side].nunique() for one in groups.values() for side in (True, False))
     value, low, high = gaps.value.max(), gaps.low.clip(lower=0).max(), gaps.high.max() if fewest >= needed else np.nan
     found = {"measure": gaps.measure[gaps.value.idxmax()], "value": value, "low": low, "high": high}

@@ -19,7 +19,7 @@ from .comparison import auc_difference, rate_difference
 from .criteria import FLOORS
 from .fairness import ALPHA
 from .inference import holm_p_values, slope_interval
-from .intervals import Estimate, auc_interval, mean_interval, rate_interval
+from .intervals import Estimate, as_columns, auc_interval, mean_interval, rate_interval
 from .predictions import auc
 from .risks import reliability_table
 
@@ -33,11 +33,6 @@ def each_site(scored: pd.DataFrame) -> Iterator[tuple[str, str, pd.DataFrame]]:
 
 def _arrays(rows: pd.DataFrame, *names: str) -> list[np.ndarray]:
     return [rows[name].to_numpy() for name in names]
-
-
-def _columns(estimates: Mapping[str, Estimate]) -> dict[str, float]:
-    ends = ("", "_low", "_high")
-    return {name + end: value for name, one in estimates.items() for end, value in zip(ends, one, strict=True)}
 
 
 def _risk_tasks(scored: pd.DataFrame) -> set[str]:
@@ -146,7 +141,7 @@ def site_performance(
         if row["patients"] >= FEWEST:
             found |= _decision_measures(rows, prevalence.get(task, np.nan))
             found |= _risk_measures(rows, thresholds[task]) if task in tasks else {}
-        table.append(row | _columns(found))
+        table.append(row | as_columns(found))
     return pd.DataFrame(table).drop(columns=["net_benefit_all_low", "net_benefit_all_high"])
 
 # %% ../../nbs/metrics/sites.ipynb #b130af5c
@@ -169,17 +164,10 @@ def pooled_performance(scored: pd.DataFrame) -> pd.DataFrame:
         sites = {site: own for site, own in rows.groupby("site", observed=True) if own.positive.nunique() == 2}
         pooled, within = _auc(rows), _within(list(sites.values()))
         ranked = [(np.isnan(one.low), one.value, site) for site, own in sites.items() for one in [_auc(own)]]
-        table.append(
-            {
-                "task": task,
-                "sites": rows.site.nunique(),
-                "images": rows.images.sum(),
-                "patients": rows.patient.nunique(),
-            }
-            | _columns({"auc": pooled, "auc_within": within})
-            | {"between": pooled.value - within.value > _MUCH if sites else not np.isnan(pooled.value)}
-            | {"worst_site": min(ranked)[2] if sites else None}
-        )
+        row = {"task": task, "sites": rows.site.nunique(), "images": rows.images.sum()}
+        row |= {"patients": rows.patient.nunique(), **as_columns({"auc": pooled, "auc_within": within})}
+        row["between"] = pooled.value - within.value > _MUCH if sites else not np.isnan(pooled.value)
+        table.append(row | {"worst_site": min(ranked)[2] if sites else None})
     return pd.DataFrame(table).astype({"worst_site": object})
 
 # %% ../../nbs/metrics/sites.ipynb #2936b306

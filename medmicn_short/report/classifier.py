@@ -7,8 +7,7 @@ __all__ = ['Models', 'classifier_harm', 'worst_classes', 'class_errors_plot', 's
            'baselines_table', 'baselines_plot', 'intervention_plot', 'alignment_table', 'concept_scores_table',
            'concept_checks_table', 'pointing_scores', 'concept_gallery', 'discovered_table', 'rule_evidence_table',
            'rules_without', 'RuleTable', 'readable_rules', 'reliability_plot', 'confusion_plot', 'commonest_error',
-           'training_plot', 'collapsed', 'class_counts', 'training_counts', 'stored_percent', 'stored_groups',
-           'at_stored_threshold', 'ModelCard']
+           'training_plot', 'class_counts', 'training_counts', 'at_stored_threshold', 'ModelCard']
 
 # %% ../../nbs/report/classifier.ipynb #230ec16f
 from collections.abc import Mapping, Sequence
@@ -29,13 +28,13 @@ from ..data.images import read_picture
 from ..data.splits import SPLITS
 from ..explain.rules import BYPASSED, STABLE
 from ..explain.saliency import BOX
-from ..metrics.intervals import percent_decimals
+from ..metrics.intervals import Estimate
 from ..metrics.risks import FALSE_FLAGS, calibration_error
 from ..metrics.subgroups import ErrorCount, Harm, Subgroups, count_errors, find_harm
 from ..models.backbones import BackboneSpec
 from ..models.network import ModelConfig
 from .cards import share_with_interval, titles_by_class
-from .groups import choose_base, draw_errors, rank_attributes
+from .groups import choose_base, draw_errors, interval_text, rank_attributes
 from medmicn_short.report.page import (
     BLUE,
     GREY,
@@ -118,19 +117,16 @@ def audit_command(call: Call | None, attribute: str) -> Command | None:
 Models = Mapping[str, Mapping[str, Any]]  # as from `tabulate_models`
 
 
-def _with_interval(measures: Mapping[str, Any], key: str, sign: str = "") -> str:
-    if key not in measures:
-        return "–"
-    low, high = measures[f"{key}_interval"]
-    return f"{measures[key]:{sign}z.3f} ({low:{sign}z.3f}\xa0to\xa0{high:{sign}z.3f})"
+def _estimate(measures: Mapping[str, Any], key: str) -> Estimate:
+    return Estimate(measures[key], *measures[f"{key}_interval"]) if key in measures else Estimate()
 
 
 @in_templates
 def baselines_table(models: Models, titles: Sequence[str]) -> pd.DataFrame:
     """A paper's main table."""
     rows = [
-        (title, _with_interval(one, "auc"), _with_interval(one, "auc_difference", "+"))
-        + (share_with_interval(one["accuracy"], *one["accuracy_interval"]), f"{one['balanced_accuracy']:.0%}")
+        (title, interval_text(*_estimate(one, "auc")), interval_text(*_estimate(one, "auc_difference"), "+z.3f"))
+        + (share_with_interval(*_estimate(one, "accuracy")), f"{one['balanced_accuracy']:.0%}")
         for title, one in zip(titles, models.values(), strict=True)
     ]
     return pd.DataFrame(rows, columns=["Model", "AUC", "The model's gain", "Accuracy", "Balanced accuracy"])
@@ -141,7 +137,7 @@ def baselines_plot(models: Models, names: Sequence[str]) -> Plot:
     """Each model's AUC."""
 
     def draw(figure: Figure) -> None:
-        ax, estimates = figure.subplots(), [[one["auc"], *one["auc_interval"]] for one in models.values()]
+        ax, estimates = figure.subplots(), [_estimate(one, "auc") for one in models.values()]
         draw_intervals(ax, range(len(models)), estimates, horizontal=True)
         ax.axvline(0.5, color=GREY, linestyle=":")
         ax.set(yticks=range(len(models)), yticklabels=names, ylim=(len(models) - 0.5, -0.5), xlabel="Out-of-fold AUC")
@@ -189,8 +185,7 @@ def concept_checks_table(checks: pd.DataFrame) -> pd.DataFrame:
     """A table of `judge_checks` as it is printed."""
     shown = [
         (one.concept, one.marks, "within classes" if one.within else "across classes")
-        + ("–" if pd.isna(one.auc) else f"{one.auc:.2f} ({one.low:.2f}\xa0to\xa0{one.high:.2f})", one.control)
-        + ("yes" if one.passed else "no",)
+        + (interval_text(*np.array([one.auc, one.low, one.high], float), ".2f"), one.control, bool(one.passed))
         for one in checks.itertuples()
     ]
     return pd.DataFrame(shown, columns=["Concept", "Marks", "Compared", "AUC", "AUC to beat", "May decide"])
@@ -235,7 +230,7 @@ def rule_evidence_table(rules: pd.DataFrame, titles: Mapping[str, str]) -> pd.Da
     if "weak" not in rules:
         return rules.rename(columns=str.capitalize)
     shown, rows = rules[["class", "rule"]].rename(columns=str.capitalize), list(rules.itertuples())
-    shown["Support"] = [f"{row.support:,} ({row.support_low:,.0f}\xa0to\xa0{row.support_high:,.0f})" for row in rows]
+    shown["Support"] = [interval_text(row.support, row.support_low, row.support_high, ",.0f") for row in rows]
     shown["Precision"] = [share_with_interval(row.precision, row.precision_low, row.precision_high) for row in rows]
     if rules.recurrence.notna().any():
         shown["Recurs in"] = rules.recurrence.map("{:.0%}".format)
@@ -345,12 +340,6 @@ def training_plot(history: Sequence[Mapping[str, float]]) -> Plot:
 
 
 @in_templates
-def collapsed(history: Sequence[Mapping[str, float]]) -> bool:
-    """Whether a rulebook had collapsed in any epoch."""
-    return any(row.get("collapsed") for row in history)
-
-
-@in_templates
 def class_counts(predictions: pd.DataFrame, titles: Mapping[str, str]) -> pd.DataFrame:
     """The images of each class, by fold or else by split."""
     if "fold" in predictions:
@@ -374,30 +363,6 @@ def training_counts(data: CohortRecord) -> pd.DataFrame:
         for name, one in data.splits.items()
     }
     return pd.DataFrame({"": ["Patients", "Images", *(f"Images of {name}" for name in data.classes)]} | columns)
-
-
-@in_templates
-def stored_percent(value: Any, low: Any, high: Any) -> str:
-    """A stored share and its interval, any of which may be None."""
-    if pd.isna([value, low, high]).any():
-        return "–"
-    places = percent_decimals(low, high)
-    return f"{100 * value:.{places}f} ({100 * low:.{places}f}\xa0to\xa0{100 * high:.{places}f})"
-
-
-@in_templates
-def stored_groups(groups: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-    """The groups of a `ResultRecord`, as they are printed."""
-    rows = []
-    for row in groups:
-        name = "Everyone" if row["attribute"] == "all" else f"{row['attribute']}: {row['group']}"
-        cells = {"Class": row["class"]} if "class" in row else {}
-        cells["Group"] = f"{name} (too small to judge)" if row["too_small"] else name
-        cells["Patients (positive)"] = f"{row['patients']:,} ({row['positive_patients']:,})"
-        for key, title in {"sensitivity": "Sensitivity, %", "specificity": "Specificity, %", "auc": "AUC, %"}.items():
-            cells[title] = stored_percent(row[key], row[f"{key}_low"], row[f"{key}_high"])
-        rows.append(cells)
-    return pd.DataFrame(rows)
 
 
 @in_templates

@@ -140,10 +140,8 @@ def pair_plot(key: str, cohort: Cohort, paths: Sequence[str]) -> Plot:
 @in_templates
 def findings_table(findings: Sequence[Mapping[str, Any]], model: str, causes: Sequence[str] = ()) -> pd.DataFrame:
     """The `findings` for a reader. `model` is whose use of them was tested, and `causes` are those of every finding."""
-    answers, tried = (
-        {None: "not tested", True: "yes", False: "not shown"},
-        any(one["shown"] is not None for one in findings),
-    )
+    answers = {None: "not tested", True: "yes", False: "not shown"}
+    tried = any(one["shown"] is not None for one in findings)
     rows = [
         {
             "Finding": f"{number}. {say('scan.name', one)}",

@@ -140,7 +140,7 @@ def _add_legend(figure: Figure, kinds: _Kinds, line: Literal["", "-"]) -> None:
 
 def _row_plots(name: str, rows: pd.DataFrame, kinds: _Kinds) -> list[Plot]:
     """`rows` has heading, label, panel, kind, value, low and high, and a `mark` at which to draw a line."""
-    panels = {}
+    rows, panels = rows.iloc[pd.factorize(rows.heading)[0].argsort(kind="stable")], {}
     for panel, own in rows.groupby("panel", sort=False):
         values = own[["value", "low", "high", "mark"]].astype(float).stack().dropna()
         low, high = (values.min(), values.max()) if len(values) else (0, 1)
@@ -170,9 +170,9 @@ def forest_plots(performance: pd.DataFrame, pooled: pd.DataFrame, criteria: pd.D
         .assign(mark=[floors.get((task, measure), np.nan) if kind == "one site" else np.nan for task in table.task])
         for table, label, kind, column, measure in parts
     ]
-    rows = pd.concat(tables, ignore_index=True)
-    rows = rows.sort_values("heading", key=lambda names: pd.Series(pd.factorize(names)[0]), kind="stable")
-    return _row_plots("forest", rows, {"one site": (BLUE, "o"), "all sites": ("black", "D")})
+    return _row_plots(
+        "forest", pd.concat(tables, ignore_index=True), {"one site": (BLUE, "o"), "all sites": ("black", "D")}
+    )
 
 # %% ../../nbs/report/validate.ipynb #bae3d96d
 @in_templates
@@ -195,7 +195,6 @@ def change_plots(changes: pd.DataFrame) -> list[Plot]:
     rows = changes.assign(heading=changes.task, label=changes.site, value=changes.change, mark=0)
     rows["kind"] = np.select([rows.loses, rows.gains], ["loses", "gains"], "neither is shown")
     rows["panel"] = rows.measure.map(_TITLES) + ",\nafter less before"
-    rows = rows.sort_values("heading", key=lambda names: pd.Series(pd.factorize(names)[0]), kind="stable")
     return _row_plots("changes", rows, kinds)
 
 # %% ../../nbs/report/validate.ipynb #972207f5

@@ -115,10 +115,8 @@ def link_test(
     outcomes, patient = targets.label[rows, None] == tested, targets.patient[rows]
     columns, fixed = suspect.columns[rows], None
     if targets.confounders:
-        columns, fixed = (
-            hold_fixed(columns, part := targets[rows], False),
-            confounder_columns(part.confounders, len(patient)),
-        )
+        columns = hold_fixed(columns, part := targets[rows], False)
+        fixed = confounder_columns(part.confounders, len(patient))
     pairs = [(tested[at], index) for at, index in most_correlated(outcomes, columns, patient)]
     for code, index in [pair] if pair else pairs[: 3 if len(pairs) > 2 else 1]:
         outcome, column = targets.label[rows] == code, suspect.contrasts[index].column[rows, None]

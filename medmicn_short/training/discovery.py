@@ -71,12 +71,8 @@ def learn_dictionary(
     """From patches `x` (n, places, d): the atoms' directions E (atoms, d), and each one's largest weight (atoms,)."""
     flat, classes = x.flatten(0, 1), int(labels.max()) + 1
     dictionary = F.normalize(flat[torch.randint(len(flat), (atoms,))].float())
-    encoder, bias, weight, offset = (
-        dictionary / 2,
-        torch.zeros(atoms),
-        torch.zeros(atoms, classes),
-        torch.zeros(classes),
-    )
+    encoder, bias = dictionary / 2, torch.zeros(atoms)
+    weight, offset = torch.zeros(atoms, classes), torch.zeros(classes)
     parts = {6e-3: [dictionary, encoder, bias], 6e-2: [weight, offset]}
     groups = [{"params": [one.requires_grad_() for one in some], "lr": rate} for rate, some in parts.items()]
 
@@ -300,13 +296,8 @@ def discover_network(
     outlined = sample.original.iloc[masks.any(1).nonzero()[:, 0].numpy()].nunique()
     begin("Training the classifier")
     steps = math.ceil(plan["epochs"] * len(sample) / BATCH) if plan["epochs"] else STEPS
-    settings = [
-        DISCOVERY_VERSION,
-        steps,
-        plan | {"head": None},
-        design.classes,
-        feature_store(backbone, True).folder.name,
-    ]
+    read_by = feature_store(backbone, True).folder.name
+    settings = [DISCOVERY_VERSION, steps, plan | {"head": None}, design.classes, read_by]
     path = use_entry(cache_folder() / "training" / f"{digest(settings, seen.fingerprint(), masks.numpy())}.safetensors")
     if not (found := read_tensors(path)[0]):
         detectors, recurrence = discover(
@@ -321,9 +312,5 @@ def discover_network(
     summaries = describe_images(network, usual.image.tolist(), cached=True)[1]
     network.familiarity = fit_familiarity(summaries, usual.patient.to_numpy())
     rows = table.assign(number=numbers, recurrence=found["recurrence"].tolist()).to_dict("records")
-    return network, {
-        "plan": plan,
-        "history": [],
-        "discovered": rows,
-        "masks": {cohort.task: outlined} if outlined else {},
-    }
+    counts = {cohort.task: outlined} if outlined else {}
+    return network, {"plan": plan, "history": [], "discovered": rows, "masks": counts}
