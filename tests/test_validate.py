@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pandas as pd
@@ -189,6 +190,19 @@ def test_the_edits_serve_all_findings_and_a_look_explains_a_drop(pictures, few_p
     assert result.looks.query("measure == 'sensitivity'").explained.between(0.8, 1.2).tolist() == [True, True]
     assert result.differences.set_index("attribute").difference["brightness"] < -1
     assert result.audits.query("attribute == 'site' and kind == 'lean'").flagged.all()
+
+
+def test_the_page_names_a_cause_and_not_all_that_goes_with_it(tmp_path, few_patterns):
+    rng, site = np.random.default_rng(0), write_site(tmp_path, 0, count=240)
+    for path in site.image:  # the model follows the exposure, and so do the contrast, the noise and the patterns
+        exposed = np.asarray(Image.open(path)) * rng.uniform(0.6, 1.4) + rng.normal(0, rng.uniform(1, 4), (32, 32))
+        Image.fromarray(exposed.clip(0, 255).astype("uint8")).save(path)
+    result = ms.validate(Reader(), [site], **BOTH | {"task": "effusion"}, stress=False)
+    flags = result.audits.query("kind == 'scan' and flagged")
+    causes = flags.attribute[flags.attribute == flags.cause]
+    assert set(flags.cause) == set(causes) and len(causes) < len(flags)
+    named = repr(result).split("scores follow")[1].split(".")[0]
+    assert all((name in causes.tolist()) == bool(re.search(rf"{name}\b", named)) for name in flags.attribute)
 
 
 def test_cohorts_shared_images_and_a_second_model(pictures, tmp_path):

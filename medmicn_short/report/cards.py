@@ -38,7 +38,7 @@ def show_image(ax: Axes, image: Tensor, title: str, heat: Tensor | None = None) 
     ax.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1, extent=extent)
     if heat is not None:
         ax.imshow(heat.numpy(), cmap="plasma", vmin=0, vmax=1, alpha=0.75 * heat.sqrt().numpy(), extent=extent)
-    ax.set_title(textwrap.fill(title, 24), fontsize=9)
+    ax.set_title(textwrap.fill(title, 24, break_long_words=len(title) > 40), fontsize=9)
     ax.set_axis_off()
 
 # %% ../../nbs/report/cards.ipynb #3b81de6d
@@ -47,7 +47,7 @@ _BARS, _ACROSS = 10, 4
 
 def _bars(card: "Explanation") -> pd.DataFrame:
     """A row per bar: the concept's name in short lines, its score, and whether the rule names it."""
-    scores = card.concept_scores.sort_values(ascending=False)
+    scores = card.concept_scores.drop(list(card.design.set_aside)).sort_values(ascending=False)
     words, named = [textwrap.fill(name, 40) for name in scores.index], scores.index.isin(card.named)
     bars = pd.DataFrame({"words": words, "score": scores, "named": named})
     return bars.sort_values("named", ascending=False, kind="stable").head(max(_BARS, named.sum()))

@@ -160,7 +160,7 @@ def intervention_plot(curve: pd.DataFrame) -> Plot:
         _draw_curves(ax, curve, "corrected", labels)
         ax.set(xlabel="Concepts set to their labels, per image", ylabel="Test accuracy")
         ax.set_ylim(curve[list(labels)].min(axis=None) - 0.01, curve[list(labels)].max(axis=None) + 0.01)
-        ax.yaxis.set_major_formatter(PercentFormatter(1))
+        ax.yaxis.set_major_formatter(PercentFormatter(1, decimals=1))
 
     return Plot("interventions", "", draw, (6, 3.2))
 
