@@ -41,7 +41,8 @@ def test_only_a_concept_that_holds_may_decide(table, tmp_path):
     assert checks.passed.to_dict() == {"halo": True, "rumour": False} and checks.within.rumour
     assert model.predict(paths, {"rumour": 1}).equals(model.predict(paths, {"rumour": 0}))
     assert model.points.index.tolist() == ["halo"] and model.points.malignant.halo > model.points.benign.halo
-    assert list(model.explain(paths[0], {"halo": 1}).concept_saliency) == ["halo"]
+    assert list((card := model.explain(paths[0], {"halo": 1})).concept_saliency) == ["halo"]
+    assert [label.get_text() for label in card.plot.figure.axes[2].get_yticklabels()] == ["halo"]
     assert [row["passed"] for row in evaluation.summary["concept_checks"]] == [True, False]
     assert "rumour" in repr(evaluation) and "The table of points" in str(evaluation.sections)
 

@@ -283,9 +283,10 @@ def _scan(cohort: Cohort, own: ModelAdapter | None, config: ScanConfig, started:
     hints = find_resemblances(found["values"][patterns.name], patterns.label_auc.to_numpy(float), cohort)
     begin("Looking for duplicates")
     settings = {"dataset": cohort.name, "task": cohort.task, **vars(config), "own": own.title if own else None}
-    held_out, notes = found.pop("scores"), [*cohort.notes, *candidates.notes, *found["notes"]]
+    held_out, found["notes"] = found.pop("scores"), [*cohort.notes, *candidates.notes, *found["notes"]]
+    found["findings"] = findings.astype({"shown": "boolean"}).join(hints, on="name")
     scan = Scan(
-        **found | {"findings": findings.astype({"shown": "boolean"}).join(hints, on="name"), "notes": notes},
+        **found,
         cohort=cohort,
         scanned=scanned,
         cheating=cheating,

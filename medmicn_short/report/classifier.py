@@ -185,7 +185,7 @@ def concept_checks_table(checks: pd.DataFrame) -> pd.DataFrame:
     """A table of `judge_checks` as it is printed."""
     shown = [
         (one.concept, one.marks, "within classes" if one.within else "across classes")
-        + (interval_text(*np.array([one.auc, one.low, one.high], float), ".2f"), one.control, bool(one.passed))
+        + (interval_text(one.auc, one.low, one.high, ".2f"), one.control, bool(one.passed))
         for one in checks.itertuples()
     ]
     return pd.DataFrame(shown, columns=["Concept", "Marks", "Compared", "AUC", "AUC to beat", "May decide"])

@@ -41,8 +41,8 @@ _TITLES = ("Sensitivity, %", "Specificity, %", "PPV, %", "AUC, %", "Observed −
 @in_templates
 def interval_text(value: float, low: float, high: float, form: str = "z.3f") -> str:
     """A value and any interval, such as `0.812 (0.790 to 0.834)`."""
-    ends = "" if np.isnan(low) else f" ({low:{form}}\xa0to\xa0{high:{form}})"
-    return "–" if np.isnan(value) else f"{value:{form}}{ends}"
+    ends = "" if pd.isna(low) else f" ({low:{form}}\xa0to\xa0{high:{form}})"
+    return "–" if pd.isna(value) else f"{value:{form}}{ends}"
 
 
 @in_templates
