@@ -7,6 +7,8 @@ __all__ = ['MAX_CARDS', 'main']
 
 # %% ../../nbs/api/cli.ipynb #b4b17a8a
 import argparse
+import atexit
+import gc
 import json
 import re
 import shutil
@@ -21,6 +23,7 @@ from typing import TYPE_CHECKING
 from .notebooks import REPORTS, copy_notebooks, run_report
 from ..core.errors import InputError
 from ..core.options import GROUPS
+from ..core.settings import importing
 
 if TYPE_CHECKING:
     from medmicn_short.api.jobs import Job
@@ -68,7 +71,8 @@ def _compare(given: argparse.Namespace) -> int:
     for folder in (given.a, given.b):  # a wrong folder is refused before torch is imported
         read_summary(folder)
 
-    from medmicn_short.api.compare import compare_runs
+    with importing():
+        from medmicn_short.api.compare import compare_runs
 
     comparison = compare_runs(given.a, given.b, same_images=given.same_images)
     comparison.save(given.out_dir, given.shareable)
@@ -105,7 +109,8 @@ def _audit(given: argparse.Namespace) -> int:
     for data in datasets.values():
         ShortSweep.from_notebook(shared | data, out_dir=given.out_dir)
 
-    from medmicn_short.api.compare import audit_many
+    with importing():
+        from medmicn_short.api.compare import audit_many
 
     index = audit_many(datasets, given.task, given.attribute, given.out_dir, given.notebooks, **shared)
     print(f"\n{index}\nThe page is {Path(given.out_dir, 'report.html')}")
@@ -142,7 +147,8 @@ MAX_CARDS = 1000
 
 
 def _predict(given: argparse.Namespace) -> int:
-    from medmicn_short.data.extra_tables import list_images
+    with importing():
+        from medmicn_short.data.extra_tables import list_images
 
     out, cards = given.out.expanduser(), given.cards and given.cards.expanduser()
     if out.suffix.lower() != ".csv" or out.resolve() in {Path(one).expanduser().resolve() for one in given.images}:
@@ -152,7 +158,8 @@ def _predict(given: argparse.Namespace) -> int:
     images, notes = list_images(given.images, given.image, given.root and given.root.expanduser())
     if cards and len(images) > MAX_CARDS:
         raise InputError(f"--cards takes up to {MAX_CARDS:,} images, not {len(images):,}. Name those that need one.")
-    from medmicn_short.api.classifier import load_model, write_predictions
+    with importing():
+        from medmicn_short.api.classifier import load_model, write_predictions
 
     model = load_model(given.model, given.device, window=given.window, bit_depth=given.bit_depth)
     if given.sensitivity is not None or given.specificity is not None:
@@ -317,8 +324,10 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command."""
+    atexit.register(gc.freeze)  # Python would else spend a second collecting what it is about to drop
     try:
-        given = _parse(sys.argv[1:] if arguments is None else arguments)
+        with importing():
+            given = _parse(sys.argv[1:] if arguments is None else arguments)
         return _COMMANDS[given.command][0](given)
     except InputError as error:
         _parser().exit(2, f"medmicn-short: {error}\n")

@@ -55,6 +55,7 @@ from ..core.errors import InputError, normalise_name, validate_choice
 from ..core.files import check_writable, safekeeping
 from ..core.options import NameList, RunConfig, option
 from ..core.progress import begin, plan
+from ..core.settings import importing
 from ..data.cohort import Cohort, class_titles
 from ..data.datasets import load_cohort
 from ..data.extra_tables import read_score_table, with_test_table
@@ -225,7 +226,8 @@ def run(job: Job) -> "Result":
         _, cohort, seconds = job._read if job._read and job._read[0] == job.model_dump() else _timed_load(job)
         begin(_LOADING, bar=False)
         started = time.perf_counter() - seconds
-        from medmicn_short.report.words import record_call
+        with importing():
+            from medmicn_short.report.words import record_call
 
         with safekeeping(job.out_dir, job.shareable) as place:
             result = job.work(cohort, place)

@@ -24,7 +24,7 @@ from torchvision.transforms.v2.functional import pil_to_tensor, to_pil_image
 from ..core.errors import InputError
 from ..core.files import digest
 from ..core.settings import cache_folder, fast_dtype, mixed_precision, seeded
-from ..data.images import check_images, read_image, read_squares, square_batches
+from ..data.images import check_images, read_image, square_batches
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 from medmicn_short.models.backbones import (
     Backbone,
@@ -62,7 +62,7 @@ class Encoder(nn.Module):
 
     def read(self, paths: Sequence[str]) -> Tensor:
         """Whole images as uint8 squares."""
-        return read_squares(paths, self.spec.read_size, self.spec.scaling)
+        return self.spec.read(paths)
 
     def windows(self, paths: Sequence[str]) -> list[Tensor]:
         """The part of each image that the encoder sees, as uint8 batches."""
@@ -181,7 +181,7 @@ def nuisance_whitening(encoder: BackbonePatches, paths: Sequence[str]) -> dict[s
     changes: dict[str, list[Tensor]] = {pooling: [] for pooling in WEIGHTED_POOLINGS}
     batch = batch_size_for(encoder.device, spec.read_size)
     with seeded(0):
-        for squares in square_batches(paths[:1024], spec.read_size, batch, "Adapting to the cohort", spec.scaling):
+        for squares in square_batches(paths[:1024], spec.read, batch, "Adapting to the cohort"):
             views = [encoder.one_view(augmented(squares.to(encoder.device), spec, how)) for _ in range(2)]
             change = F.normalize(views[0], dim=-1) - F.normalize(views[1], dim=-1)
             for pooling, rows in changes.items():

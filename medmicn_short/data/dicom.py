@@ -20,7 +20,7 @@ import numpy as np
 # %% ../../nbs/data/dicom.ipynb #8e67a27b
 def ramp(values: np.ndarray, black: float, white: float) -> np.ndarray:
     """Brightness as float32: 0 at `black` and beyond it, 1 at `white` and beyond it."""
-    shifted = values.astype("float32") - np.float32(black)
+    shifted = np.subtract(values, np.float32(black), dtype="float32")
     if white == black:
         return (shifted > 0).astype("float32")
     shifted /= np.float32(white - black)
@@ -135,8 +135,9 @@ def _physical(stored: np.ndarray, data: Any) -> np.ndarray:
     if (slope, intercept) == (1, 0):
         return stored
     if slope == 1 and intercept.is_integer() and stored.itemsize <= 2:
-        return stored.astype("int32") + int(intercept)
-    return stored.astype("float32") * np.float32(slope) + np.float32(intercept)
+        return np.add(stored, int(intercept), dtype="int32")
+    scaled = np.multiply(stored, np.float32(slope), dtype="float32")
+    return np.add(scaled, np.float32(intercept), out=scaled)
 
 # %% ../../nbs/data/dicom.ipynb #2a6b1f1c
 CT_RANGE = (-1024, 3071)

@@ -11,8 +11,9 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -64,19 +65,23 @@ def _warn(doubts: Iterable[str | None]) -> None:
         warnings.warn(doubt, PixelWarning, stacklevel=3)
 
 # %% ../../nbs/data/images.ipynb #70db1913
-def _resized(shown: np.ndarray, size: int) -> np.ndarray:
+def _resized(shown: np.ndarray, width: int, height: int = 0) -> np.ndarray:
     if shown.ndim == 3 and shown.dtype != np.uint8:  # Pillow has floats only in grey
-        return np.dstack([_resized(shown[..., channel], size) for channel in range(3)])
-    return np.asarray(Image.fromarray(shown).resize((size, size), Image.Resampling.BILINEAR))
+        return np.dstack([_resized(shown[..., channel], width, height) for channel in range(3)])
+    return np.asarray(Image.fromarray(shown).resize((width, height or len(shown)), Image.Resampling.BILINEAR))
 
 
-def _show(path: Path, scaling: PixelScaling) -> tuple[np.ndarray, list[str | None]]:
-    """Pixels as (H, W) or (H, W, 3), uint8 or float32 in [0, 1], and any doubts about them."""
-    scan, doubts = open_scan(path), []
+def _show(path: Path, scaling: PixelScaling, width: int = 0, least: int = 0) -> tuple[np.ndarray, list[str | None]]:
+    """Pixels as (H, W) or (H, W, 3), uint8 or float32 in [0, 1], and any doubts about them.
+
+    A deep image is brought to any `width` on the way. `least` is as in `load_upright`.
+    """
+    scan, doubts = open_scan(path, least), []
     if scaling.per_image:
         shown = per_image_brightness(path)
     else:
-        shown = brightness(scan, values := load_values(scan), scaling)
+        shrink: Any = partial(_resized, width=width) if width else np.asarray
+        shown = brightness(scan, values := load_values(scan), scaling, shrink)
         doubts.append(_range_doubt(scan, values, scaling))
     if is_constant(shown):
         doubts.append(f"{path.name} comes out constant, with nothing to see. It is blank, or the window misses it.")
@@ -169,7 +174,7 @@ def check_images(paths: Sequence[str | Path]) -> None:
 
 # %% ../../nbs/data/images.ipynb #2342bb6f
 def _square(shown: np.ndarray, size: int) -> np.ndarray:
-    return _as_bytes(_channels_first(_resized(shown, size)))
+    return _as_bytes(_channels_first(_resized(shown, size, size)))
 
 
 def _stacked(squares: Sequence[np.ndarray], size: int) -> torch.Tensor:
@@ -178,33 +183,40 @@ def _stacked(squares: Sequence[np.ndarray], size: int) -> torch.Tensor:
 
 
 def read_and_measure(
-    paths: Sequence[str | Path], size: int, scaling: PixelScaling, measure: Callable[[Path, np.ndarray], _Read]
-) -> tuple[torch.Tensor, list[_Read]]:
+    paths: Sequence[str | Path],
+    size: int,
+    scaling: PixelScaling,
+    measure: Callable[[Path, np.ndarray], Any] | None,
+    draft: bool = False,
+) -> tuple[torch.Tensor, list[Any]]:
     """`read_squares`, and `measure` of each file and its pixels: (H, W) or (H, W, 3), uint8 or float32 in [0, 1]."""
 
-    def square(file: Path) -> tuple[np.ndarray, list[str | None], _Read]:
-        shown, doubts = _show(file, scaling)
-        return _square(shown, size), doubts, measure(file, shown)
+    def square(file: Path) -> tuple[np.ndarray, list[str | None], Any]:
+        shown, doubts = _show(file, scaling, 0 if measure else size, 2 * size if draft else 0)
+        drafted = measure and draft and shown.shape[0] * shown.shape[1] < open_scan(file).pixels
+        return _square(shown, size), doubts, measure and measure(file, _show(file, scaling)[0] if drafted else shown)
 
     read = read_all(square, paths)
     _warn(doubt for _, doubts, _ in read for doubt in doubts)
     return _stacked([image for image, _, _ in read], size), [measured for _, _, measured in read]
 
 
-def read_squares(paths: Sequence[Source], size: int, scaling: PixelScaling = DEFAULT_SCALING) -> torch.Tensor:
+def read_squares(
+    paths: Sequence[Source], size: int, scaling: PixelScaling = DEFAULT_SCALING, draft: bool = False
+) -> torch.Tensor:
     """Images as uint8 (n, C, size, size); C is 1 if all are grey. One error names every unreadable file."""
     if len(files := [path for path in paths if not isinstance(path, Image.Image)]) < len(paths):
         return _stacked([_square(np.asarray(read_picture(path, scaling)), size) for path in paths], size)
-    return read_and_measure(files, size, scaling, lambda file, shown: None)[0]
+    return read_and_measure(files, size, scaling, None, draft)[0]
 
 # %% ../../nbs/data/images.ipynb #a73f2bbe
 def square_batches(
-    paths: Sequence[str | Path], size: int, batch: int, title: str, scaling: PixelScaling = DEFAULT_SCALING
+    paths: Sequence[str | Path], read: Callable[[Sequence[Source]], torch.Tensor], batch: int, title: str
 ) -> Iterator[torch.Tensor]:
-    """`read_squares`, for `batch` images at a time, with a progress bar."""
+    """`read` of `batch` images at a time, with a progress bar."""
     for start in track(range(0, len(paths), batch), title):
         try:
-            squares = read_squares(paths[start : start + batch], size, scaling)
+            squares = read(paths[start : start + batch])
         except InputError:
             check_images(paths[start:])
             raise

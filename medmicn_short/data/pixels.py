@@ -13,7 +13,7 @@ import math
 import os
 import struct
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -45,19 +45,21 @@ def _measure(image: Image.Image) -> int:
     return count_pixels(*image.size, 1 if image.format == "MPO" else getattr(image, "n_frames", 1))
 
 
-def load_upright(path: Path) -> Image.Image:
-    """The picture as Pillow reads it."""
+def load_upright(path: Path, least: int = 0) -> Image.Image:
+    """The picture as Pillow reads it. With `least`, a JPEG is drafted as far as leaves each side that long."""
     with path.open("rb") as file:
         _measure(image := Image.open(file, formats=PILLOW_FORMATS))
+        if least:
+            image.draft(None, (least, least))
         image.load()
         ImageOps.exif_transpose(image, in_place=True)
     return image
 
 
-def load_eight_bits(path: Path) -> np.ndarray:
+def load_eight_bits(path: Path, least: int = 0) -> np.ndarray:
     """The picture as uint8, of shape (H, W) or (H, W, 3)."""
-    image = load_upright(path)
-    return np.asarray(image.convert("L" if image.mode in ("1", "L", "LA") else "RGB"))
+    mode = "L" if (image := load_upright(path, least)).mode in ("1", "L", "LA") else "RGB"
+    return np.asarray(image if image.mode == mode else image.convert(mode))
 
 # %% ../../nbs/data/pixels.ipynb #99762459
 _ORIENTATION = 274  # the tag's number in TIFF and EXIF
@@ -123,8 +125,8 @@ def reading(path: str | Path) -> Iterator[Path]:
         raise InputError(f"{path} cannot be read ({reason})") from error
 
 # %% ../../nbs/data/pixels.ipynb #62cbce6c
-def open_scan(path: Path) -> Scan:
-    """The scan in an image file, from its header alone."""
+def open_scan(path: Path, least: int = 0) -> Scan:
+    """The scan in an image file, from its header alone. `least` is as in `load_upright`."""
     if path.name.lower().removesuffix(".gz").endswith((".nii", ".nrrd", ".mha", ".mhd", ".mgz")):
         raise ValueError("it is a volume; save one slice per file")
     with path.open("rb") as file:
@@ -141,7 +143,7 @@ def open_scan(path: Path) -> Scan:
         return scan
     with Image.open(path, formats=PILLOW_FORMATS) as image:
         raw = image.format == "BMP" or image.info.get("compression") == "raw"
-        return Scan("display", _measure(image), partial(load_eight_bits, path), compressed=not raw)
+        return Scan("display", _measure(image), partial(load_eight_bits, path, least), compressed=not raw)
 
 # %% ../../nbs/data/pixels.ipynb #48a62976
 def read_frame(path: str | Path) -> tuple[int, int, int]:
@@ -251,25 +253,29 @@ def load_values(scan: Scan) -> np.ndarray:
     return values
 
 
-def brightness(scan: Scan, values: np.ndarray, scaling: PixelScaling) -> np.ndarray:
-    """The `values` of `scan` as they are shown: uint8, or float32 in [0, 1]."""
+def brightness(
+    scan: Scan, values: np.ndarray, scaling: PixelScaling, shrink: Callable[[np.ndarray], np.ndarray] = np.asarray
+) -> np.ndarray:
+    """The `values` of `scan` as they are shown: uint8, or float32 in [0, 1], whose rows have been through `shrink`."""
     if scan.kind == "display":
         return values
-    plain, whole = np.ma.getdata(values), values.dtype.kind != "f"
+    curve, whole = scan.curve, values.dtype.kind != "f"
     if scaling.window:
-        shown = apply_window(plain, *scaling.window, exact=not whole)
-    elif scan.curve:
-        shown = scan.curve(plain)
-    else:
-        shown = ramp(plain, *(scaling.range_for(scan.kind) or usual_range(*extent(values), whole)))
-    shown = 1 - shown if scan.inverted else shown
-    return np.where(np.ma.getmask(values), np.float32(0), shown) if np.ma.is_masked(values) else shown
+        curve = partial(apply_window, centre=scaling.window[0], width=scaling.window[1], exact=not whole)
+    elif curve is None:
+        black, white = scaling.range_for(scan.kind) or usual_range(*extent(values), whole)
+        curve = partial(ramp, black=black, white=white)
+    strips, rows = [], 1 + 2**17 // values[0].size
+    for strip in np.split(values, range(rows, len(values), rows)):
+        shown = 1 - curve(np.ma.getdata(strip)) if scan.inverted else curve(np.ma.getdata(strip))
+        strips.append(shrink(np.where(np.ma.getmask(strip), np.float32(0), shown) if np.ma.is_masked(strip) else shown))
+    return np.concatenate(strips)
 
 
 def is_constant(shown: np.ndarray) -> bool:
     """Whether a picture has one colour, at the 8 bits that models see."""
-    ends = np.array([(plane.min(), plane.max()) for plane in np.moveaxis(np.atleast_3d(shown), 2, 0)])
-    return not np.diff(ends if shown.dtype == np.uint8 else (ends * 255).round()).any()
+    parts = (part if shown.dtype == np.uint8 else (part * 255).round() for part in (shown[::16, ::16], shown))
+    return all((part == part[0, 0]).all() for part in parts)  # a glance settles most
 
 # %% ../../nbs/data/pixels.ipynb #a0efd9e6
 class _Look(NamedTuple):

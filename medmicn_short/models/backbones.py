@@ -30,7 +30,7 @@ from torch.fx.experimental.optimization import fuse
 from torch.nn import functional as F
 
 from ..core.errors import InputError, format_list
-from ..data.images import read_squares
+from ..data.images import Source, read_squares
 from ..data.pixels import DEFAULT_SCALING, PixelScaling
 
 # %% ../../nbs/models/backbones.ipynb #181cffdf
@@ -47,6 +47,7 @@ class BackboneSpec:
     options: dict[str, int]  # for the architecture's constructor
     scaling: PixelScaling = DEFAULT_SCALING
     architecture: dict[str, Any] | None = None  # the configuration of a Hugging Face model
+    draft: bool = False  # whether large JPEGs are decoded at a reduced size; not so for models in the formats 1 to 8
 
     @property
     def margin(self) -> int:
@@ -57,6 +58,10 @@ class BackboneSpec:
     def read_size(self) -> int:
         """The side at which whole images are read."""
         return self.image_size + 2 * self.margin
+
+    def read(self, paths: Sequence[Source]) -> Tensor:
+        """Whole images as uint8 squares."""
+        return read_squares(paths, self.read_size, self.scaling, self.draft)
 
     def window(self, squares: Tensor) -> Tensor:
         """The central part of `squares` (..., read_size, read_size) that the model sees."""
@@ -277,8 +282,10 @@ def describe_backbone(
     """
     name, folder = str(name), Path(name).expanduser()
     if timm.is_model(short := name.removeprefix("timm/")) and "/" not in short or not ("/" in name or folder.is_dir()):
-        return replace(_timm_spec(short, image_size, stage, crop), scaling=scaling)
-    return replace(_hub_spec(str(folder) if folder.is_dir() else name, image_size, stage, crop), scaling=scaling)
+        spec = _timm_spec(short, image_size, stage, crop)
+    else:
+        spec = _hub_spec(str(folder) if folder.is_dir() else name, image_size, stage, crop)
+    return replace(spec, scaling=scaling, draft=True)
 
 # %% ../../nbs/models/backbones.ipynb #3d1266ce
 def _network(spec: BackboneSpec, pretrained: bool) -> Any:
@@ -321,9 +328,14 @@ class Backbone(nn.Module):
         else:
             self.channels = self.network.feature_info.channels()
 
-    def read(self, paths: Sequence[str | Path]) -> Tensor:
+    @property
+    def stateless(self) -> bool:
+        """Whether threads may share it. One that gathers its maps by hooks keeps them in itself."""
+        return not (self.spec.architecture or hasattr(self.network, "hooks"))
+
+    def read(self, paths: Sequence[Source]) -> Tensor:
         """Whole images as uint8 squares."""
-        return read_squares(paths, self.spec.read_size, self.spec.scaling)
+        return self.spec.read(paths)
 
     def window(self, squares: Tensor) -> Tensor:
         """The part of `squares` that the model sees, as floats on its device."""
@@ -334,6 +346,10 @@ class Backbone(nn.Module):
         maps = self.network(((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last))
         channels_last = getattr(self.network, "output_fmt", None) == "NHWC"
         return [level.permute(0, 3, 1, 2) if channels_last else level for level in maps]
+
+    def levels_of(self, paths: Sequence[Source]) -> list[Tensor]:
+        """`levels`, from files."""
+        return self.levels(self.window(self.read(paths)))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.levels(images)[1]
@@ -367,10 +383,10 @@ class _Positional(nn.Module):
 
 
 @torch.no_grad()
-def folded(backbone: Backbone) -> Backbone | None:
-    """A copy of `backbone` for inference, which threads may share; None if it cannot be made."""
-    if backbone.spec.architecture or hasattr(backbone.network, "hooks"):
-        return None
+def folded(backbone: Backbone) -> Backbone:
+    """A faster copy of `backbone` for inference, or itself if none can be made."""
+    if not backbone.stateless:
+        return backbone
     side, fast = backbone.spec.image_size, copy.deepcopy(backbone).eval()
     images = torch.rand(2, 3, side, side, generator=torch.Generator().manual_seed(0)).to(backbone.mean.device)
     expected = fast.levels(images)
@@ -379,4 +395,4 @@ def folded(backbone: Backbone) -> Backbone | None:
         pairs = zip(fast.levels(images), expected, strict=True)
         if all(one.shape == other.shape and (one - other).norm() < 0.01 * other.norm() for one, other in pairs):
             return fast
-    return None
+    return backbone

@@ -4,10 +4,10 @@
 
 # %% auto #0
 __all__ = ['DICOM_FIELDS', 'EXIF_FIELDS', 'FILE_FIELDS', 'FIELDS', 'PACKED_BYTES', 'MEASURES', 'OF_LOOK', 'QUANTILES', 'TONES',
-           'THUMBNAIL', 'FOLLOWS_LABEL', 'MAX_COLUMNS', 'GRID_SIDE', 'PIXEL_CHANNELS', 'LAST_CHANNELS',
+           'THUMBNAIL', 'FOLLOWS_LABEL', 'MAX_COLUMNS', 'PIXEL_MEANS', 'PIXEL_CHANNELS', 'LAST_CHANNELS',
            'SURVEY_VERSION', 'GLANCE_PATIENTS', 'STRONG_AUC', 'jpeg_quality', 'describe_file', 'pack_description',
            'unpack_descriptions', 'sample_tiles', 'measure_image', 'count_steps', 'make_thumbnail', 'parse_column',
-           'names_acquisition', 'check_columns', 'column_candidates', 'overlay_maps', 'local_grid', 'Candidates',
+           'names_acquisition', 'check_columns', 'column_candidates', 'overlay_maps', 'pixel_grid', 'Candidates',
            'survey_images', 'join_candidates', 'gather_candidates', 'candidates_from', 'measure_link', 'glance_notes']
 
 # %% ../../nbs/scan/candidates.ipynb #869dd766
@@ -31,7 +31,7 @@ from torch.nn import functional as F
 
 from ..core.errors import InputError, counted, normalise_name
 from ..core.files import digest
-from ..core.settings import cache_folder, mixed_precision
+from ..core.settings import cache_folder
 from ..data.cohort import Cohort
 from ..data.dicom import is_dicom, lift_groups, read_dataset
 from ..data.images import read_and_measure
@@ -39,8 +39,17 @@ from ..data.pixels import PILLOW_FORMATS
 from ..data.splits import SPELLINGS
 from ..data.values import MAX_GROUPS, is_missing, parse_attribute, parse_numbers, usual_kind
 from ..metrics.predictions import auc
-from ..models.backbones import Backbone, folded, pool_grid, pool_to
-from ..training.features import Store, batch_size_for, cached_together, feature_store
+from ..models.backbones import Backbone, folded, pool_to
+from medmicn_short.training.features import (
+    GRID_SIDE,
+    Store,
+    cached_together,
+    in_batches,
+    quick_pass,
+    quick_stores,
+    shard_size_for,
+    spacious,
+)
 
 # %% ../../nbs/scan/candidates.ipynb #d7449def
 DICOM_FIELDS = {
@@ -427,7 +436,7 @@ def overlay_maps(images: Tensor) -> Tensor:
     return maps
 
 # %% ../../nbs/scan/candidates.ipynb #2b706558
-GRID_SIDE, PIXEL_CHANNELS = 4, 16
+PIXEL_MEANS, PIXEL_CHANNELS = 6, 16
 LAST_CHANNELS = ("thin white marks", "thin black marks", "grain", "colour", "bright spots", "dark spots")
 
 
@@ -438,13 +447,12 @@ def _peaks(maps: Tensor) -> Tensor:
     return pool_to(maps, GRID_SIDE, GRID_SIDE, pool=F.adaptive_max_pool2d)
 
 
-def local_grid(images: Tensor, levels: Sequence[Tensor]) -> Tensor:
-    """`images` (n, C, H, W) and their `levels` as (n, 4, 4, 2 · channels of the first level + `PIXEL_CHANNELS`)."""
-    stage, grey, maps = levels[0].float(), _grey(images), overlay_maps(images)
+def pixel_grid(images: Tensor) -> Tensor:
+    """`images` (n, C, H, W) as (n, 4, 4, `PIXEL_CHANNELS`): first the `PIXEL_MEANS`, and then the peaks."""
+    grey, maps = _grey(images), overlay_maps(images)
     patches = F.avg_pool2d(maps.unfold(2, 4, 4).sum(-1), (1, 4)) / 4  # the means of 4 × 4 pixels
-    averaged = [stage, patches, grey, (patches[:, 2:3] + 1e-3).log()]
-    means = [pool_to(one, GRID_SIDE, GRID_SIDE) for one in averaged]
-    peaks = [_peaks(one) for one in (stage, maps, patches, grey, 1 - grey)]
+    means = [pool_to(one, GRID_SIDE, GRID_SIDE) for one in (patches, grey, (patches[:, 2:3] + 1e-3).log())]
+    peaks = [_peaks(one) for one in (maps, patches, grey, 1 - grey)]
     return torch.cat([*means, *peaks], 1).permute(0, 2, 3, 1)
 
 # %% ../../nbs/scan/candidates.ipynb #962bb873
@@ -485,8 +493,8 @@ class Candidates:
     notes: tuple[str, ...] = ()
 
 # %% ../../nbs/scan/candidates.ipynb #be677686
-SURVEY_VERSION = 4  # raise it when a measure or the grid changes; saved scans still need the old ones
-_RECORD = (4 * (len(MEASURES) + TONES), THUMBNAIL**2, PACKED_BYTES)  # the bytes of each part
+SURVEY_VERSION = 5  # raise it when a measure or the grid changes; saved scans still need the old ones
+_RECORD = (4 * (len(MEASURES) + TONES), THUMBNAIL**2, PACKED_BYTES, 2 * GRID_SIDE**2 * PIXEL_CHANNELS)  # in bytes
 
 
 def _record(path: Path, shown: np.ndarray) -> np.ndarray:
@@ -501,27 +509,35 @@ def _record(path: Path, shown: np.ndarray) -> np.ndarray:
 @torch.no_grad()
 def survey_images(paths: Sequence[str], backbone: Backbone) -> list[np.ndarray]:
     """For each image, through the cache: its features, grid, measures, thumbnail and packed description."""
-    spec, device, pooled = backbone.spec, backbone.mean.device, feature_store(backbone.eval())
-    batch, folder = batch_size_for(device, spec.read_size), cache_folder() / "features"
-    width = GRID_SIDE**2 * (2 * backbone.channels[0] + PIXEL_CHANNELS)
-    local = Store(folder / digest(SURVEY_VERSION, pooled.folder.name), width)
-    measured = Store(folder / digest(SURVEY_VERSION, FIELDS, asdict(spec.scaling)), sum(_RECORD), torch.uint8)
+    spec, fast = backbone.spec, cache(partial(folded, backbone))
+    measured = Store(
+        cache_folder() / "features" / digest(SURVEY_VERSION, FIELDS, asdict(spec)), sum(_RECORD), torch.uint8
+    )
 
-    fast = cache(lambda: folded(backbone) or backbone)  # as the audit does, since it reads these features too
+    def survey(model: Backbone | None, names: Sequence[str]) -> list[Tensor]:
+        squares, records = read_and_measure(names, spec.read_size, spec.scaling, _record, spec.draft)
+        pixels = pixel_grid(backbone.window(squares)).flatten(1).half().cpu().view(torch.uint8)
+        rows = torch.cat([torch.from_numpy(np.stack(records)), pixels], 1)
+        return [rows, *quick_pass(model, squares)] if model else [rows]
 
-    def compute(names: list[str]) -> list[Tensor]:
-        squares, records = read_and_measure(names, spec.read_size, spec.scaling, _record)
-        model = fast()
-        with mixed_precision(device):
-            passes = ((images, model.levels(images)) for images in map(backbone.window, squares.split(batch)))
-            parts = [(pool_grid(levels), local_grid(images, levels).flatten(1)) for images, levels in passes]
-        return [*map(torch.cat, zip(*parts, strict=True)), torch.from_numpy(np.stack(records))]
-
-    stores, shard_size = [pooled, local, measured], min(32 * batch, 1024)
-    features, grid, records = (rows.numpy() for rows in cached_together(paths, stores, compute, shard_size, "Images"))
-    measures, thumbnails, packed = np.split(records, np.cumsum(_RECORD)[:-1], 1)
-    grid, thumbnails = grid.reshape(len(paths), GRID_SIDE, GRID_SIDE, -1), thumbnails.reshape(-1, THUMBNAIL, THUMBNAIL)
-    return [features, grid, measures.copy().view("float32"), thumbnails.copy(), packed]
+    records, features, cells = cached_together(
+        paths,
+        [measured, *quick_stores(backbone)],
+        lambda names: in_batches(partial(survey, fast()), names, backbone),
+        shard_size_for(backbone),
+        "Images",
+        first_alone=partial(in_batches, partial(survey, None), backbone=backbone),
+    )
+    measures, thumbnails, packed, pixels = np.split(records.numpy(), np.cumsum(_RECORD)[:-1], 1)
+    shape = len(paths), GRID_SIDE, GRID_SIDE
+    (means, peaks), pixels = (
+        np.split(cells.numpy().reshape(*shape, -1), 2, 3),
+        pixels.view("float16").reshape(*shape, -1),
+    )
+    grid = spacious(*shape, 2 * backbone.channels[0] + PIXEL_CHANNELS).numpy()
+    np.concatenate([means, pixels[..., :PIXEL_MEANS], peaks, pixels[..., PIXEL_MEANS:]], 3, out=grid)
+    thumbnails = thumbnails.reshape(-1, THUMBNAIL, THUMBNAIL)
+    return [features.numpy(), grid, measures.copy().view("float32"), thumbnails.copy(), packed]
 
 # %% ../../nbs/scan/candidates.ipynb #0bda899e
 _LEAST_MISSING = 5

@@ -27,7 +27,7 @@ from ..training.features import weights_digest
 from ..training.saving import name_backbone
 
 # %% ../../nbs/scan/saved.ipynb #91c18799
-SCAN_FORMAT = 1
+SCAN_FORMAT = 2  # 1 had no `draft` in its backbone
 _TENSORS = ("centre", "weights", "offset")
 
 

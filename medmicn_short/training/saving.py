@@ -327,12 +327,13 @@ def refuse_overlap(
     )
 
 # %% ../../nbs/training/saving.ipynb #bd636b3a
+# 8 had no `draft` in its backbone.
 # 7 had no `discovered`, `struck`, `outlined` or `guided` in its design, and nothing after `notes`.
 # 6 had no `head_first` in its design.
 # 5 had no key to its `patients`, and no threshold unless one was asked for.
 # 4 had nothing after `results`, no familiarity, and no `spatial`, `exclusive` or `set_aside` in its design.
 # 3 had no `training` and no `results`; 2 no `scaling` and no `patients`; 1 no `ModelConfig.offset`, which reads as 0
-MODEL_FORMAT = 8
+MODEL_FORMAT = 9
 
 
 class ModelMetadata(BaseModel):

@@ -22,11 +22,18 @@ from torch.nn import functional as F
 from ..core.errors import InputError
 from ..core.progress import track
 from ..core.settings import cache_folder, fast_dtype, mixed_precision
-from ..data.images import square_batches
+from ..data.images import check_images, square_batches
 from ..models.adapters import ModelAdapter
 from ..models.backbones import GRID_CELLS, Backbone, BackboneSpec, pool_grid
 from ..models.network import WIDTH, DetectorNeck, FrozenNeck, Network
-from .features import batch_size_for, cached_rows, extract_features, feature_store, patch_features
+from medmicn_short.training.features import (
+    batch_size_for,
+    cached_rows,
+    extract_features,
+    feature_store,
+    in_batches,
+    patch_features,
+)
 
 # %% ../../nbs/training/trunks.ipynb #976ad515
 def _room(device: torch.device) -> float:
@@ -82,7 +89,7 @@ def augmented(squares: Tensor, spec: BackboneSpec, how: str, dice: Tensor | None
 # %% ../../nbs/training/trunks.ipynb #e556f0ac
 def decoded(paths: Sequence[str], spec: BackboneSpec) -> Iterator[Tensor]:
     """The whole images as uint8 squares, a few megabytes at a time."""
-    return square_batches(paths, spec.read_size, max(1, 2**22 // spec.read_size**2), "Reading images", spec.scaling)
+    return square_batches(paths, spec.read, max(1, 2**22 // spec.read_size**2), "Reading images")
 
 
 MAX_MAP_BYTES = 2**33
@@ -91,12 +98,12 @@ MAX_MAP_BYTES = 2**33
 @torch.no_grad()
 def _frozen_maps(network: Network, paths: Sequence[str]) -> Tensor | None:
     """What a spatial neck reads of each image, as fp16 (n, channels, side, side); None if that is too much to hold."""
-    backbone, batch = network.backbone.eval(), batch_size_for(network.device, network.backbone.spec.read_size)
+    backbone = network.backbone.eval()
 
-    def pooled(squares: Tensor) -> Tensor:
-        return torch.cat([network.neck.pool(backbone.levels(backbone.window(part))) for part in squares.split(batch)])
+    def pooled(names: Sequence[str]) -> Tensor:
+        return in_batches(lambda some: [network.neck.pool(backbone.levels_of(some))], names, backbone)[0]
 
-    shape, folder = pooled(backbone.read(paths[:1])).shape[1:], feature_store(backbone, precise=True).folder / "maps"
+    shape, folder = pooled(paths[:1]).shape[1:], feature_store(backbone, precise=True).folder / "maps"
     if (size := 2 * len(paths) * shape.numel()) > MAX_MAP_BYTES:
         if network.design.depth != "head":
             return None
@@ -104,7 +111,7 @@ def _frozen_maps(network: Network, paths: Sequence[str]) -> Tensor | None:
             f"The maps of {len(paths):,} images would take {size / 2**30:.0f} GB of memory, and the limit is "
             f"{MAX_MAP_BYTES // 2**30}. Set `depth` to stage, lower `image_size`, or set `spatial` to False."
         )
-    rows = cached_rows(paths, folder, shape.numel(), lambda some: pooled(backbone.read(some)).flatten(1), 256, "Maps")
+    rows = cached_rows(paths, folder, shape.numel(), lambda some: pooled(some).flatten(1), 256, "Maps")
     return rows.unflatten(1, shape)
 
 
@@ -143,23 +150,27 @@ def _summarise(grid: Tensor) -> Tensor:
 @torch.no_grad()
 def describe_images(network: Network, paths: Sequence[str | Path], cached: bool = False) -> tuple[Tensor, Tensor]:
     """Each image's vector and summary, on the network's device. With `cached`, a frozen backbone's work is reused."""
-    backbone, device, spec = network.eval().backbone, network.device, network.backbone.spec
+    backbone, device, names = network.eval().backbone, network.device, list(map(str, paths))
     if cached and isinstance(network.neck, FrozenNeck):
-        features = extract_features(list(map(str, paths)), backbone, precise=True).to(device)
+        features = extract_features(names, backbone, precise=True).to(device)
         return network.neck(features), torch.cat([_summarise(part) for part in features.split(2048)])
     if cached and isinstance(network.neck, DetectorNeck):
-        names = list(map(str, paths))
         f = torch.cat([network.neck(part.to(device)) for part in patch_features(names, backbone).split(64)])
         grids = extract_features(names, backbone, precise=True).split(2048)
         return f, torch.cat([_summarise(part) for part in grids]).to(device)
-    width = WIDTH + network.head.layout.pooled
-    vectors, summaries = [torch.empty(0, width, device=device)], [torch.empty(0, sum(backbone.channels), device=device)]
-    batch = 2 * batch_size_for(device, spec.read_size)
-    for squares in square_batches(paths, spec.read_size, batch, "Predicting", spec.scaling):
-        levels = backbone.levels(backbone.window(squares))
-        vectors.append(network.vector(levels))
-        summaries.append(_summarise(pool_grid(levels)))
-    return torch.cat(vectors), torch.cat(summaries)
+    if not names:
+        widths = WIDTH + network.head.layout.pooled, sum(backbone.channels)
+        return torch.empty(0, widths[0], device=device), torch.empty(0, widths[1], device=device)
+
+    def describe(some: Sequence[str]) -> list[Tensor]:
+        return [network.vector(levels := backbone.levels_of(some)), _summarise(pool_grid(levels))]
+
+    try:
+        vectors, summaries = in_batches(describe, names, backbone, "Predicting")
+    except InputError:
+        check_images(names)
+        raise
+    return vectors, summaries
 
 
 def image_vectors(network: Network, paths: Sequence[str | Path], cached: bool = False) -> Tensor:
