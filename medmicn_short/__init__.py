@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from .core.settings import importing, spin_briefly
+from .core.settings import spin_briefly, without_gc
 
 if TYPE_CHECKING:
     from medmicn_short.api.audit import Audit as Audit
@@ -89,7 +89,7 @@ def __getattr__(name: str) -> Any:
         return version("medmicn_short")
     if name not in _HOMES:
         raise AttributeError(f"module 'medmicn_short' has no attribute '{name}'")
-    with importing():
+    with without_gc():
         return getattr(import_module(f"medmicn_short.{_HOMES[name]}"), name)
 
 

@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING
 from .notebooks import REPORTS, copy_notebooks, run_report
 from ..core.errors import InputError
 from ..core.options import GROUPS
-from ..core.settings import importing
+from ..core.settings import without_gc
 
 if TYPE_CHECKING:
     from medmicn_short.api.jobs import Job
@@ -71,7 +71,7 @@ def _compare(given: argparse.Namespace) -> int:
     for folder in (given.a, given.b):  # a wrong folder is refused before torch is imported
         read_summary(folder)
 
-    with importing():
+    with without_gc():
         from medmicn_short.api.compare import compare_runs
 
     comparison = compare_runs(given.a, given.b, same_images=given.same_images)
@@ -109,7 +109,7 @@ def _audit(given: argparse.Namespace) -> int:
     for data in datasets.values():
         ShortSweep.from_notebook(shared | data, out_dir=given.out_dir)
 
-    with importing():
+    with without_gc():
         from medmicn_short.api.compare import audit_many
 
     index = audit_many(datasets, given.task, given.attribute, given.out_dir, given.notebooks, **shared)
@@ -147,7 +147,7 @@ MAX_CARDS = 1000
 
 
 def _predict(given: argparse.Namespace) -> int:
-    with importing():
+    with without_gc():
         from medmicn_short.data.extra_tables import list_images
 
     out, cards = given.out.expanduser(), given.cards and given.cards.expanduser()
@@ -158,7 +158,7 @@ def _predict(given: argparse.Namespace) -> int:
     images, notes = list_images(given.images, given.image, given.root and given.root.expanduser())
     if cards and len(images) > MAX_CARDS:
         raise InputError(f"--cards takes up to {MAX_CARDS:,} images, not {len(images):,}. Name those that need one.")
-    with importing():
+    with without_gc():
         from medmicn_short.api.classifier import load_model, write_predictions
 
     model = load_model(given.model, given.device, window=given.window, bit_depth=given.bit_depth)
@@ -326,7 +326,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command."""
     atexit.register(gc.freeze)  # Python would else spend a second collecting what it is about to drop
     try:
-        with importing():
+        with without_gc():
             given = _parse(sys.argv[1:] if arguments is None else arguments)
         return _COMMANDS[given.command][0](given)
     except InputError as error:

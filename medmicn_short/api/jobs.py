@@ -55,7 +55,7 @@ from ..core.errors import InputError, normalise_name, validate_choice
 from ..core.files import check_writable, safekeeping
 from ..core.options import NameList, RunConfig, option
 from ..core.progress import begin, plan
-from ..core.settings import importing
+from ..core.settings import without_gc
 from ..data.cohort import Cohort, class_titles
 from ..data.datasets import load_cohort
 from ..data.extra_tables import read_score_table, with_test_table
@@ -226,7 +226,7 @@ def run(job: Job) -> "Result":
         _, cohort, seconds = job._read if job._read and job._read[0] == job.model_dump() else _timed_load(job)
         begin(_LOADING, bar=False)
         started = time.perf_counter() - seconds
-        with importing():
+        with without_gc():
             from medmicn_short.report.words import record_call
 
         with safekeeping(job.out_dir, job.shareable) as place:

@@ -107,7 +107,7 @@ def _hashed(path: str, *stamp: int) -> bytes:
 
 def file_digest(path: str | Path) -> bytes:
     """SHA-256 of a file's bytes. An audit asks several times, so a file that has not changed is read once."""
-    stat = Path(path).stat()
+    stat = os.stat(path)  # noqa: PTH116  (making a Path takes longer than the call)
     fresh = time.time() - stat.st_ctime < 3  # its clock may be too coarse to show another change
     compute = _hashed.__wrapped__ if fresh else _hashed
     return compute(str(path), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

@@ -161,7 +161,7 @@ def read_all(read: Callable[[Path], _Read], paths: Sequence[str | Path], title: 
             return error
 
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        attempts = pool.map(attempt, paths)
+        attempts = pool.map(attempt, paths) if torch.get_num_threads() > 1 else map(attempt, paths)
         results = list(track(attempts, title, len(paths)) if title else attempts)
     if errors := [result for result in results if isinstance(result, InputError)]:
         raise InputError(f"Replace these images or remove their rows: {format_list(errors, 100)}.")

@@ -7,6 +7,7 @@ __all__ = ['SPLITS', 'SHARES', 'SPELLINGS', 'RESAMPLINGS', 'deal_patients', 'spl
            'link_by_copies', 'conflicting_copies', 'assign_bands', 'default_gap', 'subsample', 'balancing_weights']
 
 # %% ../../nbs/data/splits.ipynb #089e655a
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -77,7 +78,7 @@ def assign_splits(patient: pd.Series, label: pd.Series, given: pd.Series | None 
 # %% ../../nbs/data/splits.ipynb #f157fd7f
 def _suspect_digests(paths: pd.Series, group: pd.Series) -> pd.Series:
     """The digest of each file whose size also occurs in another `group`. The other rows are left out."""
-    size = paths.map(lambda path: Path(path).stat().st_size)
+    size = paths.map(os.path.getsize)
     return paths[group.groupby(size).transform("nunique") > 1].map(file_digest)
 
 # %% ../../nbs/data/splits.ipynb #1b2f5391

@@ -28,6 +28,7 @@ from python_calamine import CalamineWorkbook
 
 from ..core.errors import InputError, Private, format_list, normalise_name, validate_choice
 from ..core.files import unquote
+from ..core.settings import without_gc
 from medmicn_short.data.values import (
     age_unit,
     bad_cells,
@@ -167,6 +168,7 @@ def source_name(source: str | Path | pd.DataFrame) -> str:
     return "the table" if isinstance(source, pd.DataFrame) else str(source)
 
 
+@without_gc()
 def read_cells(source: str | Path | pd.DataFrame, hints: Sequence[str]) -> pd.DataFrame:
     """All of a table as stripped text. Its header is the row that holds most of `hints`."""
     if isinstance(source, pd.DataFrame):
@@ -177,7 +179,8 @@ def read_cells(source: str | Path | pd.DataFrame, hints: Sequence[str]) -> pd.Da
     name = source_name(source)
     if len(rows) - start - 1 > MAX_ROWS:
         raise InputError(f"{name} has more than {MAX_ROWS:,} rows, the limit. Use a sample of its patients.")
-    cleaned = {n: [unquote(cell.strip()) for cell in row] for n, row in enumerate(rows[start:], start + 1)}
+    cleaned = {n: [*map(str.strip, row)] for n, row in enumerate(rows[start:], start + 1)}
+    cleaned |= {n: [*map(unquote, row)] for n, row in cleaned.items() if "'" in "".join(row)}
     header = cleaned.pop(start + 1, [])
     body = {n: row for n, row in cleaned.items() if any(row) and row != header}
     if not body:
