@@ -16,14 +16,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import zip_longest
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
 
-from ..audit.cure import measure_cure
 from ..core.errors import InputError, counted, format_list, normalise_name, validate_choice
 from ..core.files import file_digest, set_aside, write_csv, write_text
 from ..core.progress import track
@@ -40,11 +39,8 @@ from ..models.backbones import Backbone
 from ..models.micn import Bottleneck, Output
 from ..models.network import Network
 from ..models.rulebook import Rulebook
-from ..report import cure  # noqa: F401  (for the templates)
 from ..report.cards import Explanation, explain_image, titles_by_class
-from ..report.classifier import ModelCard, readable_rules
 from ..report.page import page_html
-from ..report.sweep import is_trait
 from ..report.words import render, say
 from ..training.features import patch_features
 from medmicn_short.training.saving import (
@@ -56,6 +52,9 @@ from medmicn_short.training.saving import (
     stored_threshold,
 )
 from ..training.trunks import describe_images
+
+if TYPE_CHECKING:  # what draws is imported where it is used, so that a prediction starts sooner
+    from medmicn_short.report.classifier import ModelCard
 
 # %% ../../nbs/api/classifier.ipynb #16574164
 Paths = str | Path | Iterable[str | Path]
@@ -147,12 +146,16 @@ class Classifier:
     @property
     def rules(self) -> pd.DataFrame:
         """A row per rule: class, rule, and its support and precision on validation images."""
+        from medmicn_short.report.classifier import readable_rules
+
         table = pd.DataFrame(self.origin.rules, columns=["class", "rule", "support", "precision"])
         return readable_rules(table.astype({"precision": float}), self.origin.task, self.classes)
 
     @property
     def rule_evidence(self) -> pd.DataFrame:
         """`rules` with 95% intervals, their recurrence over any folds, and whether each is `weak`, and why."""
+        from medmicn_short.report.classifier import readable_rules
+
         table = pd.DataFrame(self.origin.rule_evidence, columns=RULE_COLUMNS)
         return readable_rules(table.astype(dict.fromkeys(RULE_COLUMNS[3:-2], float)), self.origin.task, self.classes)
 
@@ -173,8 +176,10 @@ class Classifier:
         return risks.calibration if risks else Calibration(slope=1, bias=[0] * len(self.classes))
 
     @property
-    def model_card(self) -> ModelCard:
+    def model_card(self) -> "ModelCard":
         """What it predicts, what it was trained on, how it did, and its limits. It shows itself in a notebook."""
+        from medmicn_short.report.classifier import ModelCard
+
         return ModelCard(self.network.design, self.network.backbone.spec, self.origin)
 
     @property
@@ -435,6 +440,10 @@ def what_was_cured(
     before: Classifier, after: Classifier, cohort: Cohort, attributes: Sequence[str] = ()
 ) -> pd.DataFrame:
     """`measure_cure` for the edits that `after` was trained with. Looks are of `attributes`, or else of any sites."""
+    from medmicn_short.audit.cure import measure_cure
+    from medmicn_short.report import cure  # noqa: F401  (for the templates)
+    from medmicn_short.report.sweep import is_trait
+
     plan, sites = after.origin.plan, attributes or [name for name in cohort.attributes if not is_trait(name)]
     models, edits = [as_adapter(one, cohort.classes) for one in (before, after)], plan["augment_with"]
     return measure_cure(models, cohort, [*check_edits(edits, cohort)], sites, plan["seed"], after.network.device)

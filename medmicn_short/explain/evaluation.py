@@ -15,13 +15,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
-from sklearn.compose import make_column_transformer
-from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import log_loss
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
-from sklearn.utils import compute_sample_weight
 from torch import Tensor
 
 from ..core.errors import counted
@@ -142,6 +135,10 @@ def cross_calibrate(joined: Scores, labels: np.ndarray) -> tuple[np.ndarray, lis
 
 # %% ../../nbs/explain/evaluation.ipynb #fa5ba35d
 def _logistic(x: np.ndarray, labels: np.ndarray, split: np.ndarray) -> np.ndarray:
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.metrics import log_loss
+    from sklearn.utils import compute_sample_weight
+
     """The probabilities (n_test, classes) of the test rows."""
 
     def fitted(rows: np.ndarray, c: float) -> LogisticRegression:
@@ -156,6 +153,11 @@ def _logistic(x: np.ndarray, labels: np.ndarray, split: np.ndarray) -> np.ndarra
 
 # %% ../../nbs/explain/evaluation.ipynb #3a4b8974
 def _encoded(columns: pd.DataFrame, categorical: list[str], known: np.ndarray) -> np.ndarray:
+    from sklearn.compose import make_column_transformer
+    from sklearn.impute import SimpleImputer
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import OneHotEncoder, StandardScaler
+
     numbers = make_pipeline(SimpleImputer(keep_empty_features=True), StandardScaler())
     categories = OneHotEncoder(handle_unknown="ignore", max_categories=MAX_GROUPS, sparse_output=False)
     cells = columns.assign(**{name: columns[name].map(str) for name in categorical})

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
-from scipy.stats import rankdata
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision.transforms.v2.functional import gaussian_blur
@@ -265,7 +265,7 @@ def pointing_table(network: Network, cohort: Cohort, split: str = "test") -> pd.
 # %% ../../nbs/explain/saliency.ipynb #9cfaf720
 def map_similarity(first: Tensor, second: Tensor) -> float:
     """The mean rank correlation of pairs of maps; a blank map counts as unrelated."""
-    ranks = (rankdata(maps.flatten(1).numpy(), axis=1) for maps in (first, second))
+    ranks = (scipy.stats.rankdata(maps.flatten(1).numpy(), axis=1) for maps in (first, second))
     one, other = (torch.from_numpy(rank - rank.mean(1, keepdims=True)) for rank in ranks)
     return torch.cosine_similarity(one, other).mean().item()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import t
+import scipy
 
 from ..data.splits import balancing_weights
 from ..data.values import Attribute, banded
@@ -33,7 +33,7 @@ def _mean_placement(values: np.ndarray, positive: np.ndarray, patient: np.ndarra
     count, own = len(values), np.arange(len(values)).repeat(len(patient))
     sides = [(own == index) & side for index in range(count) for side in (positive.ravel(), ~positive.ravel())]
     variance, patients = clustered_variance(values.ravel(), sides, np.tile(patient, count))
-    reach = t.ppf(0.975, max(patients - 1, 1)) * np.sqrt(variance) / count
+    reach = scipy.stats.t.ppf(0.975, max(patients - 1, 1)) * np.sqrt(variance) / count
     mean = np.mean([values.ravel()[side].mean() for side in sides[::2]])
     return Estimate(*(mean + np.array([0, -reach, reach])).clip(-1, 1).tolist())
 

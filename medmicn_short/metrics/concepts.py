@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import false_discovery_control, norm, rankdata
+import scipy
 
 from ..data.splits import deal_patients
 from .intervals import Estimate, wilson_interval
@@ -36,7 +36,7 @@ def _rank_test(
     """For each row of `scores` and `present` (rows, n): the AUC within strata, and its deviation by chance."""
     marks, ranks, variance = _centred(1.0 * present, stratum), np.empty(scores.shape), np.zeros(len(scores))
     for rows in (stratum == one for one in np.unique(stratum)):
-        ranks[:, rows] = (rankdata(scores[:, rows], axis=1) - 0.5) / rows.sum() - 0.5
+        ranks[:, rows] = (scipy.stats.rankdata(scores[:, rows], axis=1) - 0.5) / rows.sum() - 0.5
         variance += np.square(marks[:, rows]).sum(1) * np.square(ranks[:, rows]).sum(1) / max(rows.sum() - 1, 1)
     terms, weight = marks * ranks, np.square(marks).sum(1)
     shared = np.array([np.square(np.bincount(owner, row)).sum() - row @ row for row in terms])
@@ -107,7 +107,9 @@ def judge_checks(checks: Mapping[str, Mapping[str, Any]], tried: int = 1) -> pd.
     """By concept: marks, within, auc, low, high, control and passed. Each check may be the best of `tried`."""
     table = pd.DataFrame(list(checks.values()), list(checks)).rename_axis("concept")
     chance, spread = table.pop("chance"), table.pop("spread")
-    p_values = np.nan_to_num(tried * norm.sf(table.auc, chance, spread), nan=1).clip(0, 1)
-    level = CHECK_LEVEL * max((false_discovery_control(p_values) <= CHECK_LEVEL).sum(), 1) / len(table) / tried
-    control = (chance + spread * norm.isf(level)).clip(LEAST_AUC, 1)
+    p_values = np.nan_to_num(tried * scipy.stats.norm.sf(table.auc, chance, spread), nan=1).clip(0, 1)
+    level = (
+        CHECK_LEVEL * max((scipy.stats.false_discovery_control(p_values) <= CHECK_LEVEL).sum(), 1) / len(table) / tried
+    )
+    control = (chance + spread * scipy.stats.norm.isf(level)).clip(LEAST_AUC, 1)
     return table.assign(control=control, passed=table.auc > control)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.stats import chi2, false_discovery_control
+import scipy
 
 from ..core.errors import counted
 from ..data.values import Attribute
@@ -109,7 +109,7 @@ def scores_p(scores: np.ndarray, patient: np.ndarray) -> float:
     per_patient = pd.DataFrame(scores).groupby(patient).sum().to_numpy()
     # The statistic U'(Σ uu')⁻¹U is the explained sum of squares when ones are regressed on the patients' scores.
     fit, _, rank, _ = np.linalg.lstsq(per_patient, np.ones(len(per_patient)), rcond=1e-9)
-    return float(chi2.sf((per_patient @ fit).sum(), rank)) if rank else 1.0
+    return float(scipy.stats.chi2.sf((per_patient @ fit).sum(), rank)) if rank else 1.0
 
 
 def score_test(outcome: np.ndarray, design: np.ndarray, strata: np.ndarray, patient: np.ndarray) -> float:
@@ -215,7 +215,7 @@ def adjust_verdicts(runs: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
     table = pd.DataFrame(runs, columns=[*_AUDITED, *_FOUND, "folder", "error"])
     for raw, adjusted in [("p_value", "p_adjusted"), ("p_unfair", "p_unfair_adjusted")]:
         known = table[raw].dropna().astype(float)
-        table[adjusted] = pd.Series(false_discovery_control(known), known.index, dtype=float)
+        table[adjusted] = pd.Series(scipy.stats.false_discovery_control(known), known.index, dtype=float)
     return table.assign(
         verdict_adjusted=table.verdict.mask((table.verdict == "shortcut") & (table.p_adjusted >= ALPHA), "no_evidence"),
         unfair_adjusted=table.p_unfair_adjusted.map(lambda p: p < ALPHA, na_action="ignore"),

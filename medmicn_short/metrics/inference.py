@@ -15,12 +15,10 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
 from scipy.sparse import csr_array
 from scipy.special import chdtrc, expit, logit, ndtr, ndtri
-from scipy.stats import false_discovery_control, t
-from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import SplineTransformer
 
 from ..data.values import Attribute
 from .intervals import Estimate
@@ -93,6 +91,8 @@ def two_sided_p(null: ErrorSum, sizes: np.ndarray) -> np.ndarray:
 # %% ../../nbs/metrics/inference.ipynb #216c4401
 def fit_logistic(design: np.ndarray, outcome: np.ndarray, weights: np.ndarray, ridge: float = 1e-4) -> np.ndarray:
     """The coefficients (k,) of `outcome` (n,) on `design` (n, k), which holds the constant if one is wanted."""
+    from sklearn.linear_model import LogisticRegression
+
     model = LogisticRegression(C=1 / ridge, fit_intercept=False, solver="newton-cholesky", tol=1e-8)
     # scikit-learn wants both outcomes. Two rows of zeros supply them, and move no coefficient.
     return model.fit(np.pad(design, [(0, 2), (0, 0)]), np.r_[outcome, 0, 1], np.r_[weights, 1, 1]).coef_[0]
@@ -109,6 +109,8 @@ def logistic_influence(
 # %% ../../nbs/metrics/inference.ipynb #0950df49
 def confounder_columns(confounders: Sequence[Attribute], count: int) -> np.ndarray:
     """An orthogonal basis (count, k), constant included, for what `confounders` can explain."""
+    from sklearn.preprocessing import SplineTransformer
+
     blocks = [np.ones((count, 1))]
     for one in confounders:
         ranks = pd.Series(one.values).rank(pct=True).to_numpy()[:, None]
@@ -144,7 +146,7 @@ def _slope(
     correction = len(sizes) / (len(sizes) - 1) * (len(y_pred) - 1) / (len(y_pred) - design.shape[1])
     leverage = np.bincount(owner, mu * (1 - mu) * (design @ bread * design).sum(1)).clip(max=0.9)
     variance = max(np.square(pulls / (1 - leverage)).sum(), bread[0, 0])
-    reach = t.ppf(0.975, max(len(y_pred) ** 2 / (sizes @ sizes) - 1, 1)) * np.sqrt(variance)
+    reach = scipy.stats.t.ppf(0.975, max(len(y_pred) ** 2 / (sizes @ sizes) - 1, 1)) * np.sqrt(variance)
     error = np.sqrt(correction * pulls @ pulls)
     return float(beta[0] / spread), float(error / spread), float(reach / spread) if reach < _WIDEST else np.nan
 
@@ -328,7 +330,10 @@ def dependence_test(strata: Iterable[Stratum]) -> Dependence:
     directions = np.sign([one.by_patient.sum(0) for one in scores])
     if not (tested := ~np.isnan(contrasts)).any():
         return Dependence(1.0, contrasts, directions)
-    contrasts[tested], scores = false_discovery_control(contrasts[tested]), [one for one in scores if one.mean]
+    contrasts[tested], scores = (
+        scipy.stats.false_discovery_control(contrasts[tested]),
+        [one for one in scores if one.mean],
+    )
     p_values = [contrasts[tested].min(), _sum_p(scores), len(scores) * min(_sum_p([one]) for one in scores)]
     return Dependence(float(1 / np.mean(1 / np.clip(p_values, 1e-300, 1))), contrasts, directions)
 

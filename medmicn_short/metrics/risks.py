@@ -11,11 +11,11 @@ import math
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
 from pydantic import BaseModel
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
-from scipy.stats import beta
 from torch import Tensor, nn
 
 from ..core.errors import InputError
@@ -77,7 +77,11 @@ def _effective_patients(risk: np.ndarray, patient: np.ndarray) -> float:
 def _exact_rate(hits: np.ndarray, risk: np.ndarray, patient: np.ndarray) -> tuple[float, float, float]:
     count, share = _effective_patients(risk, patient), float(hits.mean())
     yes, no = count * share, count * (1 - share)
-    return share, beta.ppf(0.025, yes, no + 1) if yes else 0.0, beta.ppf(0.975, yes + 1, no) if no else 1.0
+    return (
+        share,
+        scipy.stats.beta.ppf(0.025, yes, no + 1) if yes else 0.0,
+        scipy.stats.beta.ppf(0.975, yes + 1, no) if no else 1.0,
+    )
 
 # %% ../../nbs/metrics/risks.ipynb #a54ae3d8
 class OperatingPoint(BaseModel):

@@ -11,11 +11,10 @@ import textwrap
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -29,8 +28,12 @@ from .words import in_templates, say
 from ..training.saving import ModelMetadata, stored_threshold
 from ..training.trunks import describe_images
 
+if TYPE_CHECKING:  # a prediction draws nothing, and need not wait for matplotlib
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
 # %% ../../nbs/report/cards.ipynb #4897971e
-def show_image(ax: Axes, image: Tensor, title: str, heat: Tensor | None = None) -> None:
+def show_image(ax: "Axes", image: Tensor, title: str, heat: Tensor | None = None) -> None:
     """Draw `image` (C, H, W), and over it any map of values from 0 to 1."""
     height, width = image.shape[1:]
     small = F.adaptive_avg_pool2d(image, (min(height, 256), min(width, 256))).clamp(0, 1)
@@ -53,7 +56,7 @@ def _bars(card: "Explanation") -> pd.DataFrame:
     return bars.sort_values("named", ascending=False, kind="stable").head(max(_BARS, named.sum()))
 
 
-def _draw_scores(ax: Axes, bars: pd.DataFrame) -> None:
+def _draw_scores(ax: "Axes", bars: pd.DataFrame) -> None:
     ax.barh(range(len(bars)), bars.score, color=np.where(bars.named, ORANGE, BLUE))
     ax.set_yticks(range(len(bars)), bars.words, fontsize=8)
     ax.axvline(0.5, color=GREY, linestyle=":")
@@ -61,7 +64,7 @@ def _draw_scores(ax: Axes, bars: pd.DataFrame) -> None:
     ax.invert_yaxis()
 
 
-def _draw(card: "Explanation", heights: list[float], rows: int, figure: Figure) -> None:
+def _draw(card: "Explanation", heights: list[float], rows: int, figure: "Figure") -> None:
     figure.suptitle(say("card.headline", card), fontweight="bold")
     evidence = f"Evidence for {card.titles[card.predicted]}"
     panels = [("The image", None), (evidence, card.class_map), *card.literal_maps.items()]

@@ -19,21 +19,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-import matplotlib as mpl
 import numpy as np
 import pandas as pd
-import seaborn as sns
 from cycler import cycler
 from IPython.display import display
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.font_manager import FontProperties, findfont, get_font
-from matplotlib.text import Text
-from matplotlib.transforms import Bbox
 from numpy.typing import ArrayLike
 from PIL import Image
 
@@ -42,6 +35,10 @@ from ..core.files import RESULTS_FORMAT, atomic_write, write_csv, write_text
 from ..core.progress import track
 from ..data.cohort import LEAST_NAMED
 from .shareable import UNNAMED, Redactor
+
+if TYPE_CHECKING:  # a prediction draws nothing, and need not wait for matplotlib
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 # %% ../../nbs/report/page.ipynb #d0a579b1
 def in_words(text: str) -> str:
@@ -99,8 +96,11 @@ def markup(name: str, /, *arguments: Any, **keywords: Any) -> str:
 _SVG: Any = {"svg.fonttype": "none", "svg.hashsalt": "medmicn_short"}
 
 
-def figure_file(figure: Figure, kind: str) -> bytes:
+def figure_file(figure: "Figure", kind: str) -> bytes:
     """The bytes of a PNG or SVG file that holds all of `figure`."""
+    import matplotlib as mpl
+    from matplotlib.transforms import Bbox
+
     if engine := figure.get_layout_engine():  # left on, it would draw each file twice
         engine.execute(figure)
         figure.set_layout_engine(None)
@@ -113,8 +113,11 @@ def figure_file(figure: Figure, kind: str) -> bytes:
     return re.sub(rb"[\0-\x08\x0b\x0c\x0e-\x1f]", b" ", svg)  # one control character would make it invalid XML
 
 
-def lacks_glyphs(figure: Figure) -> bool:
+def lacks_glyphs(figure: "Figure") -> bool:
     """Whether a PNG of `figure` would show boxes in the place of letters."""
+    from matplotlib.font_manager import FontProperties, findfont, get_font
+    from matplotlib.text import Text
+
     font = get_font(findfont(FontProperties()))
     letters = {letter for text in figure.findobj(Text) for letter in text.get_text() if not letter.isspace()}
     return not all(font.get_char_index(ord(letter)) for letter in letters)
@@ -131,7 +134,7 @@ def svg_address(svg: bytes) -> str:
     return f"data:image/svg+xml;base64,{base64.b64encode(svg).decode()}"
 
 # %% ../../nbs/report/page.ipynb #650e799a
-def _turned_height(ax: Axes) -> float:
+def _turned_height(ax: "Axes") -> float:
     """Wrap any upright labels under a chart, and give the inches that they take."""
     labels = [label for label in ax.get_xticklabels() if label.get_rotation() == 90]
     if any(len(label.get_text()) > 20 for label in labels) and len(labels) <= 6:  # more leave no room for a second line
@@ -140,7 +143,7 @@ def _turned_height(ax: Axes) -> float:
     return float(max((label.get_window_extent().height for label in labels), default=0) / ax.figure.dpi)
 
 
-def make_room(figure: Figure) -> Figure:
+def make_room(figure: "Figure") -> "Figure":
     """Heighten a figure, in place, so that long names under its charts do not crush them."""
     needed = max((_turned_height(ax) for ax in figure.axes if ax.axison), default=0)
     figure.set_figheight(figure.get_figheight() + max(0, needed - 0.5))
@@ -164,6 +167,8 @@ _PAGE_STYLE: Any = {
 
 @contextmanager
 def _styled() -> Iterator[None]:
+    import matplotlib as mpl
+
     with mpl.rc_context(_PAGE_STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from")  # the browser draws those
         yield
@@ -175,14 +180,16 @@ class Plot:
 
     name: str
     caption: str
-    draw: Callable[[Figure], None]
+    draw: Callable[["Figure"], None]
     size: tuple[float, float] = (7.0, 3.8)
     private: bool = False  # whether it shows a patient's image
     alt: str = ""  # what it shows, for a reader who cannot see it
     half: bool = False  # whether it takes half of a wide page, beside the next such figure
 
     @cached_property
-    def figure(self) -> Figure:
+    def figure(self) -> "Figure":
+        from matplotlib.figure import Figure
+
         with _styled():
             self.draw(figure := Figure(self.size, layout="constrained"))
             return make_room(figure)
@@ -217,8 +224,10 @@ class Plot:
         _show(markup("page.caption", self), _text(self))
 
 # %% ../../nbs/report/page.ipynb #a0f672f0
-def draw_intervals(ax: Axes, places: ArrayLike, rows: ArrayLike, horizontal: bool = False, **style: Any) -> None:
+def draw_intervals(ax: "Axes", places: ArrayLike, rows: ArrayLike, horizontal: bool = False, **style: Any) -> None:
     """A dot and a bar at each of `places` (n,), from `rows` (n, 3) of estimate, low and high."""
+    import seaborn as sns
+
     at, (estimate, low, high) = np.asarray(places), np.asarray(rows, float).T
     x, y = (estimate, at) if horizontal else (at, estimate)
     (ax.hlines if horizontal else ax.vlines)(at, low, high, color=style.setdefault("color", BLUE))

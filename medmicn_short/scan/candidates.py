@@ -22,10 +22,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import scipy
 import torch
 from PIL import ExifTags, Image
 from scipy.fft import dctn
-from scipy.stats import chi2
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -614,7 +614,7 @@ def measure_link(values: pd.Series, y_true: pd.Series) -> tuple[float, float]:
         common = values.groupby(values).transform("size") >= _LEAST_IMAGES
         measured, groups = y_true.astype(float), values.astype(str).where(common, "")
     means = measured.groupby(groups).transform("mean")
-    p_value = chi2.sf((len(means) - 1) * means.var() / measured.var(), max(groups.nunique() - 1, 1))
+    p_value = scipy.stats.chi2.sf((len(means) - 1) * means.var() / measured.var(), max(groups.nunique() - 1, 1))
     found = float(auc((measured if numeric else means).to_numpy(), y_true.to_numpy()))
     return max(found, 1 - found), float(p_value)
 
