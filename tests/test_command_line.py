@@ -63,6 +63,14 @@ def test_a_mistake_is_refused_with_no_kernel_and_no_torch(tmp_path):
     assert not {"torch", "sklearn", "matplotlib", "papermill", "jupyter_client"} & {*imported}
 
 
+def test_a_prediction_imports_nothing_that_draws_or_tests(tmp_path):
+    code = "import sys; from medmicn_short.api.cli import main; main(sys.argv[1:]); print(*sys.modules)"
+    model, image = (ROOT / "tests/stored" / name for name in ("model_8_discovered", "phantom_0.png"))
+    printed = subprocess.check_output([sys.executable, "-c", code, "predict", model, image], cwd=tmp_path, text=True)
+    assert "1 image was scored" in printed
+    assert not {"matplotlib", "seaborn", "sklearn", "scipy.stats"} & {*printed.split()}
+
+
 def test_plain_papermill_fails_on_a_misspelt_name_with_the_message_alone(tmp_path):
     report = ROOT / "nbs/short_sweep.ipynb"
     with pytest.raises(papermill.PapermillExecutionError) as failure:  # which makes the command exit with 1

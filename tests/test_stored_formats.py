@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from PIL import Image
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
@@ -91,6 +92,14 @@ def test_models_of_discovered_concepts_and_of_outlines_answer_as_they_did():
     assert outlined.network.design.guided and outlined.concept_checks.passed.any()
 
 
+def test_only_a_model_that_learnt_from_drafts_reads_a_large_jpeg_as_one(tmp_path):
+    Image.open(large := STORED / "scan_2/phantom_0.jpg").save(copy := tmp_path / "copy.png")
+    old, new = (ms.load_model(STORED / name) for name in ("model_7_tuned", "model_9_drafts"))
+    assert old.predict(large).equals(old.predict(copy)) and not new.predict(large).equals(new.predict(copy))
+    then = pd.read_csv(STORED / "model_9_drafts/expected.csv")
+    np.testing.assert_allclose(new.predict(sorted(STORED.glob("scan_2/*.jpg"))), then, atol=2e-3)
+
+
 def test_an_old_model_scores_new_images_and_says_what_it_lacks(tmp_path, capsys):
     old, paths = STORED / "model_4_with_card", sorted(map(str, STORED.glob("phantom_*.png")))
     assert main(["predict", str(old), *paths, "--out", str(tmp_path / "scores.csv")]) == 0
@@ -101,8 +110,9 @@ def test_an_old_model_scores_new_images_and_says_what_it_lacks(tmp_path, capsys)
         ms.load_model(old).with_threshold(0.95)
 
 
-def test_a_saved_scan_measures_its_findings_as_it_did():
-    then, paths = pd.read_csv(STORED / "scan_1/expected.csv"), sorted(STORED.glob("scan_1/*.jpg"))
+@pytest.mark.parametrize("name", ["scan_1", "scan_2"])
+def test_a_saved_scan_measures_its_findings_as_it_did(name):
+    then, paths = pd.read_csv(STORED / name / "expected.csv"), sorted(STORED.glob(f"{name}/*.jpg"))
     cohort = ms.Cohort.from_table(pd.DataFrame({"image": paths, "label": [0, 1] * 3}))
-    now = ms.with_findings(cohort, STORED / "scan_1", list(then)).table[list(then)]
+    now = ms.with_findings(cohort, STORED / name, list(then)).table[list(then)]
     np.testing.assert_allclose(now, then, atol=0.25)  # standard deviations; processors round features differently

@@ -15,6 +15,7 @@ from typing import Any
 import pandas as pd
 import seaborn as sns
 import torch
+from matplotlib import colormaps
 from matplotlib.figure import Figure
 from torch import Tensor
 from torch.nn import functional as F
@@ -40,9 +41,9 @@ from ..core.settings import pick_device
 from ..data.cohort import Cohort, add_columns, class_titles
 from ..data.extra_tables import mark_automatic
 from ..models.backbones import Backbone, describe_backbone
-from ..report.cards import show_image
 from ..report.page import BLUE, FORMAT_VERSION, GREY, RED, Plot
 from ..report.result import Result, provenance
+from ..report.scan import draw_pixels
 from ..report.words import Call, in_templates, name_objects, record_call, say
 
 # %% ../../nbs/api/labelling.ipynb #00feb467
@@ -214,11 +215,14 @@ def extremes_plot(labelling: Labelling, index: int) -> tuple[Plot, pd.Series]:
         heat = ((heat - heat.median()) / (heat.max() - heat.median() + 1e-9)).clamp(0, 1)
         return torch.cat(detector.encoder.windows(paths)) / 255, heat
 
-    def draw(figure: Figure) -> None:
-        columns = figure.subplots(2, len(shown), squeeze=False).T
-        for column, image, heat, score in zip(columns, *pictures(), shown["_score"], strict=True):
-            show_image(column[0], image, f"score {score:.3f}")
-            show_image(column[1], image, "", heat)
+    def draw(figure: Figure) -> None:  # as one picture, since a dozen axes take a second
+        images, heat = pictures()
+        images, warm = images.permute(0, 2, 3, 1).expand(-1, -1, -1, 3), colormaps["plasma"](heat.numpy())[..., :3]
+        heated = images.mean(3, keepdim=True).lerp(torch.tensor(warm).float(), 0.75 * heat.sqrt()[..., None])
+        tiles = F.pad(torch.stack([images, heated]).clamp(0, 1), (0, 0, 2, 2, 2, 2), value=1)
+        ax = draw_pixels(figure, tiles.transpose(1, 2).flatten(2, 3).flatten(0, 1).numpy(), height=0.92)
+        for place, score in enumerate(shown["_score"]):
+            ax.text((place + 0.5) / len(shown), 1.01, f"score {score:.3f}", ha="center", transform=ax.transAxes)
 
     return Plot(f"concept_{index + 1}", "", draw, (9, 3.2), private=True), shown["_score"]
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import platformdirs
 
-from .errors import InputError
+from .errors import InputError, counted
 
 if TYPE_CHECKING:
     import torch
@@ -177,7 +177,9 @@ def describe_device(device: "torch.device") -> str:
     """The device, its hardware and its precision."""
     import torch
 
-    hardware = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+    hardware = (
+        torch.cuda.get_device_name(device) if device.type == "cuda" else counted(torch.get_num_threads(), "thread[s]")
+    )
     hardware = "Apple's GPU" if device.type == "mps" else hardware
     return f"{device} ({hardware}, {str(fast_dtype(device)).removeprefix('torch.')})"
 

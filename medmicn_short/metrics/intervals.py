@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy.stats import t
-from sklearn.metrics import confusion_matrix, f1_score
+import scipy
 
 from .predictions import Predictions, auc, placements
 
@@ -44,7 +43,7 @@ def clustered_variance(values: np.ndarray, sides: list[np.ndarray], patient: np.
 # %% ../../nbs/metrics/intervals.ipynb #2eb431d9
 def wilson_interval(share: float, variance: float, patients: float, images: int, level: float) -> Estimate:
     count = min(images, share * (1 - share) / variance) if variance > 1e-12 else patients
-    squared = t.ppf((1 + level) / 2, max(patients - 1, 1)) ** 2
+    squared = scipy.stats.t.ppf((1 + level) / 2, max(patients - 1, 1)) ** 2
     pull, rare = squared / count, squared / (squared + patients)
     reach = np.sqrt(pull * share * (1 - share) + pull**2 / 4)
     ends = (share + pull / 2 + np.array([-reach, reach])) / (1 + pull)
@@ -83,7 +82,7 @@ def percent_decimals(low: float, high: float) -> int:
 def mean_interval(values: np.ndarray, patient: np.ndarray, unseen: float = 0.0) -> Estimate:
     """The mean of `values`. The interval allows for a kind of patient, `unseen` from it, too rare to have come up."""
     variance, patients = clustered_variance(values, [np.ones(len(values), bool)], patient)
-    quantile = t.ppf(0.975, max(patients - 1, 1))
+    quantile = scipy.stats.t.ppf(0.975, max(patients - 1, 1))
     rare = quantile**2 / (quantile**2 + len(np.unique(patient)))  # Wilson's upper bound for a count of 0
     reach = np.hypot(quantile * np.sqrt(variance), unseen * rare) if patients > 1 else np.nan
     return Estimate(*(values.mean() + np.array([0, -reach, reach])).tolist())
@@ -91,6 +90,8 @@ def mean_interval(values: np.ndarray, patient: np.ndarray, unseen: float = 0.0) 
 # %% ../../nbs/metrics/intervals.ipynb #56cfa89e
 def performance(predictions: Predictions | np.ndarray, labels: np.ndarray, patient: np.ndarray) -> dict[str, Any]:
     """Measures of `predictions` against class numbers. Of bare probabilities (n, classes), the likeliest counts."""
+    from sklearn.metrics import confusion_matrix, f1_score
+
     predictions = predictions if isinstance(predictions, Predictions) else Predictions(predictions)
     probabilities, predicted, present = predictions.y_proba, predictions.y_pred, np.unique(labels)
     right = (predicted == labels).astype(float)
@@ -114,6 +115,8 @@ def concept_auc(scores: pd.Series, labels: pd.Series) -> float:
 
 def concept_table(scores: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
     """For each concept: how many images are labelled and how many have it, and the F1 and AUC."""
+    from sklearn.metrics import f1_score
+
     rows = []
     for name in scores:
         truth, area = labels[name].dropna() > 0.5, concept_auc(scores[name], labels[name])
@@ -124,6 +127,8 @@ def concept_table(scores: pd.DataFrame, labels: pd.DataFrame) -> pd.DataFrame:
 # %% ../../nbs/metrics/intervals.ipynb #d446abc0
 def attribute_macro_f1(scores: pd.DataFrame, labels: pd.DataFrame) -> float:
     """The mean macro-F1 over attributes, where concepts named `attribute: category` belong together."""
+    from sklearn.metrics import f1_score
+
     values = []
     for names in scores.columns.groupby(scores.columns.map(lambda name: name.split(": ")[0])).values():
         exclusive = len(names) > 1 and (labels[names].dropna().sum(axis=1) == 1).all()
