@@ -460,6 +460,9 @@ def audit_cohort(
     if means_all(attribute) and attribute not in cohort.attributes:
         return audit_every_column(cohort, config, partial(audit_cohort, own=own, **options))
     device, questions, check, features = _device(config), config.questions(cohort.attributes), None, None
+    if config.depth != "head" and not config.protocol:
+        gpu = (str(config.device).lower() if config.scheduler else device.type).startswith(("cuda", "mps"))
+        config = config.model_copy(update={"protocol": "paper" if gpu and config.depth == "full" else "fast"})
     settings = {"dataset": cohort.name, "task": cohort.task, **vars(config)}
     settings |= {"own": own.title, "backbone": None} if own else {"own": None}
     cohort, targets, cautions = prepare_audit(cohort, config, own)

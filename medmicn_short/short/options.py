@@ -32,8 +32,15 @@ class _SweepOptions(BackboneConfig):
     epochs: int | None = option(
         None,
         "sweep",
-        "Passes over the images that tune each seed's backbone, at depth `stage` or `full`. The default is 3.",
+        "Passes over the images that tune a backbone, at depth `stage` or `full`. The default is 3.",
         ge=1,
+    )
+    protocol: str | None = option(
+        None,
+        "sweep",
+        "At depth `stage` or `full`: `paper` tunes every model for all the `epochs`, and `fast` lets a seed's models "
+        "share most of them. The default is `paper` at depth `full` on a GPU.",
+        ["paper", "fast"],
     )
     scheduler: str | None = option(None, "sweep", "The address of a Dask scheduler, at depth `stage` or `full`.")
     n_scales: int = option(25, "sweep", "How many gradient scales are tried, from -1 to 1.", ge=3)
@@ -198,8 +205,10 @@ def check_conflicts(config: AuditConfig, classes: Sequence[str], own: bool, tuna
     tuned, micn, mitigate = config.depth != "head", config.model == "micn", config.mitigate
     two_classes = any_of("mitigate", "threshold") or config.resample != "none"
     two_classes |= not own and any_of("margin", "adjust_for", "stratify_by")
-    if not tuned and any_of("epochs", "scheduler"):
-        raise InputError("`epochs` or `scheduler` is for depth stage or full. At depth head all models train at once.")
+    if not tuned and any_of("epochs", "protocol", "scheduler"):
+        raise InputError(
+            "`epochs`, `protocol` or `scheduler` is for depth stage or full. Set `depth`, or leave it out."
+        )
     if own and (mitigate or micn):
         raise InputError("`mitigate` and the model micn train models of ours. Leave them out, or your own model.")
     if tuned and not tunable:

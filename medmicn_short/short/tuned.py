@@ -73,7 +73,8 @@ def _store(config: FineTuneConfig) -> Path:
     spec = own_key(config.spec, config.paths[0]) if isinstance(config.spec, ModelAdapter) else asdict(config.spec)
     model = spec, config.depth, config.epochs or BASE_EPOCHS, config.augment, weights_digest(config.make_backbone())
     concepts = (config.concepts.head, config.concepts.labels.numpy()) if config.concepts else ()
-    return cache_folder() / "sweeps" / digest(TUNING_VERSION, *model, config.probed, images, *data, *concepts)
+    apart = () if config.shared else ("paper",)
+    return cache_folder() / "sweeps" / digest(TUNING_VERSION, *model, config.probed, images, *data, *concepts, *apart)
 
 # %% ../../nbs/short/tuned.ipynb #3d9fe181
 class _Bench:
@@ -85,7 +86,8 @@ class _Bench:
 
     def _prepare(self, row: Trials) -> None:
         config, tuner, seed = self.config, self.tuner, row[0].seed
-        self.base = read_tensors(path := self.bases / f"{seed}.safetensors")[0]
+        path = self.bases / f"{seed}.safetensors"
+        self.base = read_tensors(path)[0] if config.shared else tuner.pretrained
         if not self.base:
             self.base = tuner.base(config, seed)
             write_tensors(path, self.base)
@@ -180,7 +182,9 @@ class Tuning:
         data = rows, train.label, train.attribute, patient_weights(train.patient) if weights is None else weights
         own = concepts[torch.from_numpy(rows)] if concepts else None
         depth, epochs, paths = self.config.depth, self.config.epochs, self.cohort.table.image.tolist()
-        return FineTuneConfig(self.trunk, depth, epochs, augment, paths, *data, concepts=own, probed=PROBED)
+        return FineTuneConfig(
+            self.trunk, depth, epochs, augment, paths, *data, own, PROBED, self.config.protocol != "paper"
+        )
 
     @cached_property
     def tuner(self) -> Tuner:

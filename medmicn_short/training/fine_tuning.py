@@ -47,7 +47,7 @@ class FineTuneConfig:
 
     spec: BackboneSpec | ModelAdapter
     depth: str  # stage or full
-    epochs: int | None  # of the base; by default `BASE_EPOCHS`
+    epochs: int | None  # by default `BASE_EPOCHS`
     augment: str
     paths: Sequence[str]
     train: np.ndarray  # positions in `paths`
@@ -56,6 +56,7 @@ class FineTuneConfig:
     sample_weight: np.ndarray
     concepts: Concepts | None = None  # with these, the models are concept models
     probed: int | None = None  # away from scale 0, only so many training images are read out; the rest are NaN
+    shared: bool = True  # whether a seed's models go on from one tuned base; in the paper's protocol they do not
 
     def make_backbone(self) -> Backbone | ModelAdapter:
         """The pretrained model on the CPU, whose weights say whether they learn."""
@@ -272,7 +273,8 @@ BRANCH_SHARE = 1 / 8
 
 def branch(tuner: Tuner, config: FineTuneConfig, top: Top, clinical: bool, seed: int) -> tuple[Tensor, Tensor]:
     """Step 4, from the base that `tuner` has loaded. Gives `Stack.read_out` for every image."""
-    top, read = tuner.train(config, top, clinical, BRANCH_SHARE, seed + 2), np.ones(len(config.paths), bool)
+    share = BRANCH_SHARE if config.shared else 1
+    top, read = tuner.train(config, top, clinical, share, seed + 2), np.ones(len(config.paths), bool)
     if config.probed and top.stack.scales.any():
         read[config.train] = False
         read[config.train[np.linspace(0, len(config.train) - 1, config.probed).astype(int)]] = True
