@@ -135,11 +135,10 @@ def cross_calibrate(joined: Scores, labels: np.ndarray) -> tuple[np.ndarray, lis
 
 # %% ../../nbs/explain/evaluation.ipynb #fa5ba35d
 def _logistic(x: np.ndarray, labels: np.ndarray, split: np.ndarray) -> np.ndarray:
+    """The probabilities (n_test, classes) of the test rows."""
     from sklearn.linear_model import LogisticRegression
     from sklearn.metrics import log_loss
     from sklearn.utils import compute_sample_weight
-
-    """The probabilities (n_test, classes) of the test rows."""
 
     def fitted(rows: np.ndarray, c: float) -> LogisticRegression:
         return LogisticRegression(C=c, class_weight="balanced", max_iter=1000).fit(x[rows], labels[rows])
