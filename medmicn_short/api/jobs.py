@@ -504,9 +504,7 @@ def _score_by_small_model(job: "FairnessReport", cohort: Cohort) -> tuple[Cohort
     names = cohort.attributes
     if job.attributes:
         names = tuple(validate_choice("attribute", name, names) for name in job.wanted())
-    audit = audit_cohort(
-        cohort, *names[:1], n_scales=3, n_seeds=1, n_splits=1, **job.model_dump(include={*RunConfig.model_fields})
-    )
+    audit = audit_cohort(cohort, *names[:1], n_scales=3, n_seeds=1, **job.model_dump(include={*RunConfig.model_fields}))
     assert audit.evidence
     tested = audit.evidence.targets.split == "test"
     note = "No table of scores was given. These are a small model's, on patients that it was not trained on."

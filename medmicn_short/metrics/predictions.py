@@ -126,13 +126,10 @@ def best_f1_threshold(scores: np.ndarray, positive: np.ndarray) -> np.ndarray:
     return np.take_along_axis((ranked + following) / 2, best, -1).take(0, -1)
 
 # %% ../../nbs/metrics/predictions.ipynb #71cc0f44
-def cross_fitted(targets: Targets, seed: int, afresh: bool = False) -> Targets:
-    """`targets` with every training image made a test image of a second or third fold; or all dealt `afresh`."""
-    if afresh:
-        fold = deal_patients(targets.patient, targets.label, [1, 3, 3, 3], seed) - 1
-    else:
-        train, fold = targets.part("train"), np.where(targets.split == "val", -1, 0)
-        fold[targets.split == "train"] = 1 + deal_patients(train.patient, train.label, 2, seed)
+def cross_fitted(targets: Targets, seed: int) -> Targets:
+    """`targets` with every training image made a test image of a second or third fold."""
+    train, fold = targets.part("train"), np.where(targets.split == "val", -1, 0)
+    fold[targets.split == "train"] = 1 + deal_patients(train.patient, train.label, 2, seed)
     return replace(targets, split=np.where(fold < 0, "val", "test"), fold=fold)
 
 

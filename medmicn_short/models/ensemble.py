@@ -61,12 +61,12 @@ class Stack(nn.Module):
 
     @torch.no_grad()
     def read_out(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """For rows ([seeds,] n, d), on the CPU: logits, or log probabilities of classes; and the representations."""
+        """For rows (n, d), on the CPU: logits, or log probabilities of classes; and the representations."""
         seeds, scales, classes, width = self.clinical_head.weight.shape
-        scores, encoded = (torch.empty(seeds, scales, size, x.shape[-2]) for size in (classes, width))
-        for start in range(0, x.shape[-2], 512):
+        scores, encoded = (torch.empty(seeds, scales, size, len(x)) for size in (classes, width))
+        for start in range(0, len(x), 512):
             rows = slice(start, start + 512)
-            encoded[..., rows] = part = self.encoder(x[..., rows, :].mT.expand(seeds, -1, -1)[:, None])
+            encoded[..., rows] = part = self.encoder(x[rows].mT.expand(seeds, -1, -1)[:, None])
             logits = self.clinical(part)
             scores[..., rows] = logits.log_softmax(2) if classes > 1 else logits
         return scores.squeeze(2), encoded

@@ -42,7 +42,7 @@ from . import groups  # noqa: F401  (the templates of every audit call its funct
 from .page import BLUE, FORMAT_VERSION, GREY, ORANGE, RED, Plot, Tone, draw_intervals
 from .words import TEMPLATES, Call, in_templates, p_text, say
 from ..short.sweep import Measures, disease_name, with_folds
-from ..short.verdict import MIN_MODELS, MIN_MOVE, REPEAT_SCALES, SURE, Verdict
+from ..short.verdict import MIN_MODELS, MIN_MOVE, Verdict
 from ..training.batched import BYPASS
 from ..training.fine_tuning import BASE_EPOCHS
 from ..training.saving import name_backbone
@@ -51,7 +51,7 @@ from ..training.saving import name_backbone
 MARGIN = 0.1  # the widest gap in error rates that we suggest accepting
 
 TEMPLATES.globals |= {"ALPHA": ALPHA, "MARGIN": MARGIN, "MIN_MODELS": MIN_MODELS, "MIN_MOVE": MIN_MOVE}
-TEMPLATES.globals |= {"BASE_EPOCHS": BASE_EPOCHS, "BYPASS": BYPASS, "FIRST_LOOK": SURE, "REPEAT_SCALES": REPEAT_SCALES}
+TEMPLATES.globals |= {"BASE_EPOCHS": BASE_EPOCHS, "BYPASS": BYPASS}
 for _function in (disease_name, find_harm, judge_errors, name_backbone, odds_change, percent_decimals, rate_table):
     in_templates(_function)
 

@@ -51,14 +51,6 @@ class _SweepOptions(BackboneConfig):
         "Whether to test every patient once, in three folds. By default we do so at depth `head`, unless the split "
         "is your own.",
     )
-    n_splits: int | None = option(
-        None,
-        "sweep",
-        "The most splits of the patients that a doubtful verdict is judged on. The default is 21 where we cross-fit "
-        "our own split at depth `head`. Elsewhere there is one.",
-        ge=1,
-        le=200,
-    )
     min_auc: float | None = option(
         None,
         "sweep",

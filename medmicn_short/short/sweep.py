@@ -235,7 +235,7 @@ DRAWS = 1000
 
 @dataclass(frozen=True, eq=False)
 class Measures:
-    """A sweep in numbers. The arrays hold bootstrap draws of the test patients."""
+    """A sweep in numbers. A draw is a bootstrap draw of the test patients."""
 
     baseline: Predictions
     models: pd.DataFrame  # scale, seed, auc, encoding_error, unfairness, kept, val_auc
@@ -245,24 +245,21 @@ class Measures:
     encoding_error: np.ndarray  # (draws, models)
     unfairness: np.ndarray  # (draws, models)
     baseline_auc: np.ndarray  # (draws,)
+    y_pred: np.ndarray  # (models, test images)
 
     @property
     def targets(self) -> Targets:
         return self.baseline.targets
 
 # %% ../../nbs/short/sweep.ipynb #102bd2e8
-def _test_draws(targets: Targets, rng: np.random.Generator) -> list[np.ndarray]:
-    drawn = targets.part("test") if targets.fold is None else targets
-    return [weights[:, drawn.split == "test"].astype("uint8") for weights in patient_draws(drawn.patient, DRAWS, rng)]
-
-
 def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Measures:
     """Threshold and filter on validation data; measure on test data."""
     tested, val_auc, baseline = sweep.predictions.part("test"), sweep.predictions.part("val").auc, sweep.scale == 0
     floor = float(val_auc[baseline].mean() - AUC_MARGIN) if min_auc is None else min_auc
     test, outcome = tested.targets, tested.outcome
     auc, error = bootstrap_auc(tested.scores, test.label), encoding_error(sweep.probes, test.attribute)
-    everyone, draws = np.ones((1, len(test.label))), _test_draws(sweep.targets, rng)
+    everyone = np.ones((1, len(test.label)))
+    draws = [weights.astype("uint8") for weights in patient_draws(test.patient, DRAWS, rng)]
 
     def under(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         return auc(weights), error(weights), unfairness(outcome, test.label, test.attribute, weights)
@@ -273,7 +270,8 @@ def measure(sweep: Sweep, min_auc: float | None, rng: np.random.Generator) -> Me
     models = models.assign(unfairness=gaps[0], kept=val_auc >= floor, val_auc=val_auc)
     lower = float(encoding_error(sweep.bound_probes, test.attribute)(everyone).mean())
     upper = chance_error(sweep.targets.training.attribute, test.attribute)
-    return Measures(sweep.baseline, models, lower, upper, floor, errors[1:], gaps[1:], aucs[1:, baseline].mean(1))
+    drawn = errors[1:], gaps[1:], aucs[1:, baseline].mean(1)
+    return Measures(sweep.baseline, models, lower, upper, floor, *drawn, tested.y_pred)
 
 # %% ../../nbs/short/sweep.ipynb #c8be60ed
 def probe_error(features: Tensor, targets: Targets) -> float:

@@ -100,9 +100,8 @@ def _optimise(
         {"params": stack.attribute_head.parameters(), "lr": config.learning_rate * config.attribute_speed},
     ]
     optimiser = torch.optim.AdamW(groups, config.learning_rate, weight_decay=config.weight_decay, fused=True)
-    weights = sample_weight.expand(len(generators), -1)
-    count, streams = config.steps * config.batch_size, zip(weights, generators, strict=True)
-    draws = torch.stack([torch.multinomial(weight, count, replacement=True, generator=g) for weight, g in streams])
+    count = config.steps * config.batch_size
+    draws = torch.stack([torch.multinomial(sample_weight, count, replacement=True, generator=g) for g in generators])
     batches = draws.to(x.device).split(config.batch_size, 1)
     train_steps(optimiser, batches, compute_loss, lambda step: hold_then_decay(step / config.steps))
 
@@ -226,7 +225,7 @@ def train_stack(
     clinical_weight : sequence of float, optional
         The weight of the clinical loss at each scale. By default 1.
     sample_weight : tensor of shape (n_images,), optional
-        How often each image is drawn. By default, all equally. Black boxes may have a row for each seed.
+        How often each image is drawn. By default, all equally.
     concepts : Concepts, optional
         With these, the models are concept models.
     """
