@@ -126,6 +126,7 @@ def test_the_pretend_gpu_refuses_what_a_real_one_would(apple):
 def test_an_audit_saves_the_remedy_that_it_measured(apple, tmp_path, options):
     audit = ms.audit_cohort(apple, **SMALL, **options, cross_fit=False)
     assert audit.provenance["device"].startswith("mps")
+    assert audit.config.protocol == {"full": "paper", "stage": "fast"}.get(options.get("depth"))
     audit.mitigation.model.save(tmp_path / "model")
     model, remedy = ms.load_model(tmp_path / "model"), audit.mitigation.remedy.predictions
     y_proba = model.predict(apple.table.image[:24].tolist(), calibrated=False)["1"].to_numpy()
@@ -134,6 +135,18 @@ def test_an_audit_saves_the_remedy_that_it_measured(apple, tmp_path, options):
     assert torch.equal(tuned, Backbone(model.network.backbone.spec).network.layer3[0].conv1.weight) != (
         "depth" in options
     )
+
+
+def test_the_papers_protocol_is_a_choice_on_a_cpu(monkeypatch, brief_sweeps, blank_figures, tmp_path):
+    monkeypatch.setattr("medmicn_short.training.fine_tuning.SweepConfig", Brief)
+    cohort, options = ms.load_cohort("phantom", patients=60), SMALL | {"depth": "full", "epochs": 1, "device": "cpu"}
+    usual, chosen = (ms.audit_cohort(cohort, **options, cross_fit=False, protocol=one) for one in (None, "paper"))
+    assert not np.array_equal(usual.evidence.baseline.scores, chosen.evidence.baseline.scores)
+    for audit, protocol in [(usual, "fast"), (chosen, "paper")]:
+        audit.save(tmp_path / protocol)
+        page = "".join(path.read_text("utf-8") for path in (tmp_path / protocol).glob("*.html"))
+        assert audit.provenance["parameters"]["protocol"] == protocol
+        assert ("its own copy of the pretrained backbone" in page) == (protocol == "paper")
 
 
 @pytest.mark.parametrize(("head", "depth"), [("rulebook", "head"), ("fused", "stage")])

@@ -632,9 +632,8 @@ class ValidateModel(ValidationConfig, _CheckpointJob):
         if self.tables:
             model, weights = self.own_model() if self.checkpoint else (None, None)
             return assess(model, self._sites, self, weights=weights, **objects)
-        trained = train_classifier(
-            load_cohort("phantom", seed=self.seed, patients=200), depth="head", image_size=64, seed=self.seed
-        )
+        phantom = load_cohort("phantom", seed=self.seed, patients=200)
+        trained = train_classifier(phantom, depth="head", image_size=64, seed=self.seed, device=self.device)
         return assess(trained, self._sites, self, **objects)
 
 # %% ../../nbs/api/jobs.ipynb #3d9daf1f
