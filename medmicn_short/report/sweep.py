@@ -4,9 +4,10 @@
 
 # %% auto #0
 __all__ = ['MARGIN', 'SWEEP_KEYS', 'is_trait', 'audit_tone', 'extreme_groups', 'widest_class', 'attribute_plot',
-           'baseline_roc_plot', 'rates_plot', 'encoding_plot', 'trend_plot', 'cost_plot', 'class_attribute_plot',
-           'class_rates_plot', 'class_results', 'verdict_table', 'baseline_table', 'thin_groups', 'split_table',
-           'on_images', 'find_lack', 'folds_would_do', 'keep_more', 'cases_summary', 'sweep_summary']
+           'baseline_roc_plot', 'rates_plot', 'encoding_plot', 'slope_plot', 'trend_plot', 'cost_plot',
+           'class_attribute_plot', 'class_rates_plot', 'class_results', 'verdict_table', 'baseline_table',
+           'thin_groups', 'split_table', 'on_images', 'find_lack', 'folds_would_do', 'keep_more', 'cases_summary',
+           'sweep_summary']
 
 # %% ../../nbs/report/sweep.ipynb #dab54152
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ from . import groups  # noqa: F401  (the templates of every audit call its funct
 from .page import BLUE, FORMAT_VERSION, GREY, ORANGE, RED, Plot, Tone, draw_intervals
 from .words import TEMPLATES, Call, in_templates, p_text, say
 from ..short.sweep import Measures, disease_name, with_folds
-from ..short.verdict import MIN_MODELS, MIN_MOVE, Verdict
+from ..short.verdict import FLOOR, MIN_MODELS, MIN_MOVE, Verdict, baseline_slope, hint_slopes
 from ..training.batched import BYPASS
 from ..training.fine_tuning import BASE_EPOCHS
 from ..training.saving import name_backbone
@@ -51,7 +52,7 @@ from ..training.saving import name_backbone
 MARGIN = 0.1  # the widest gap in error rates that we suggest accepting
 
 TEMPLATES.globals |= {"ALPHA": ALPHA, "MARGIN": MARGIN, "MIN_MODELS": MIN_MODELS, "MIN_MOVE": MIN_MOVE}
-TEMPLATES.globals |= {"BASE_EPOCHS": BASE_EPOCHS, "BYPASS": BYPASS}
+TEMPLATES.globals |= {"BASE_EPOCHS": BASE_EPOCHS, "BYPASS": BYPASS, "FLOOR": FLOOR}
 for _function in (disease_name, find_harm, judge_errors, name_backbone, odds_change, percent_decimals, rate_table):
     in_templates(_function)
 
@@ -203,6 +204,21 @@ def encoding_plot(measures: Measures) -> Plot:
 
     return Plot("encoding", "", draw, (7.5, 4))
 
+# %% ../../nbs/report/sweep.ipynb #5187a8fb
+@in_templates
+def slope_plot(measures: Measures) -> Plot:
+    """Each model's slope on the attribute's hint, against its encoding error."""
+
+    def draw(figure: Figure) -> None:
+        models = measures.models.assign(slope=100 * hint_slopes(measures, baseline_slope(measures)[2])[0])
+        _draw_models(ax := figure.subplots(), models, "encoding_error", "slope")
+        ax.axhline(0, color=GREY, linestyle=":")
+        ax.set_xlabel(f"← encodes more      {_labels(measures.targets.attribute)[1]}      encodes less →")
+        ax.set_ylabel(f"{'Mistakes' if measures.targets.classes else 'False alarms'} along the link (points per SD)")
+        figure.legend(loc="outside upper center", ncols=3)
+
+    return Plot("slope_by_encoding", "", draw, (7.5, 4))
+
 # %% ../../nbs/report/sweep.ipynb #779e4545
 @in_templates
 def trend_plot(measures: Measures, rho: float, own: _Mark) -> Plot:
@@ -308,26 +324,24 @@ def _interval(estimate: float, bounds: tuple[float, float], form: str) -> str:
 @in_templates
 def verdict_table(test: Verdict, measures: Measures) -> pd.DataFrame:
     """Each statistic of the shortcut test."""
-    redrawn, first = ("seeds", "") if test.splits == 1 else (f"{test.splits} splits", "In the first split: ")
+    among = "whichever class is left out" if measures.targets.classes else "among the negatives"
     rows = {
         "Verdict": test.verdict.replace("_", " ") + (", borderline" if test.borderline else ""),
-        "Calibrated test: the larger of the next two": p_text(test.p_value),
-        f"Unfairness rises with encoding (one-sided; over patients and {redrawn})": p_text(test.p_trend),
-        "The attribute is linked to the label in training patients": p_text(test.p_association),
+        "Calibrated test: the largest of the next three": p_text(test.p_value),
+        "The attribute is linked to the label": p_text(test.p_association),
+        f"The baseline's mistakes follow that link, {among} (one-sided)": p_text(test.p_baseline),
+        "They follow it more as encoding rises (one-sided)": p_text(test.p_trend),
         "Published test (Spearman over models; too ready to find a shortcut)": p_text(test.p_published),
     }
-    if test.splits > 1:
-        rows["Mean ρ over the splits"] = f"{test.mean_rho:.2f}"
-        rows["Stability: the chance that another seed gives this verdict"] = f"{test.stability:.0%}"
     smallest, kept = (
         "undefined" if np.isnan(test.smallest_effect) else f"{test.smallest_effect:.3f}",
         measures.models.kept,
     )
     rho, effect = _interval(test.rho, test.rho_interval, ".2f"), _interval(test.effect, test.effect_interval, ".3f")
     rows |= {
-        f"{first}ρ of encoding error against unfairness (95% interval)": rho,
+        "ρ of encoding error against unfairness (95% interval)": rho,
         "Unfairness added from least to most encoding (95% interval)": effect,
-        "The smallest such rise that this cohort would show four times in five": smallest,
+        "The least unfairness from a shortcut that this cohort would show four times in five": smallest,
         f"Models kept (validation AUC at least {measures.min_auc:.2f})": f"{kept.sum()} of {len(kept)}",
     }
     return pd.DataFrame(rows.items(), columns=["", "Result"])
