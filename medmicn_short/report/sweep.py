@@ -43,7 +43,7 @@ from . import groups  # noqa: F401  (the templates of every audit call its funct
 from .page import BLUE, FORMAT_VERSION, GREY, ORANGE, RED, Plot, Tone, draw_intervals
 from .words import TEMPLATES, Call, in_templates, p_text, say
 from ..short.sweep import Measures, disease_name, with_folds
-from ..short.verdict import FLOOR, MIN_MODELS, MIN_MOVE, Verdict, baseline_slope, hint_slopes
+from ..short.verdict import FLOOR, MIN_MODELS, MIN_MOVE, Verdict, hint_slopes
 from ..training.batched import BYPASS
 from ..training.fine_tuning import BASE_EPOCHS
 from ..training.saving import name_backbone
@@ -210,11 +210,11 @@ def slope_plot(measures: Measures) -> Plot:
     """Each model's slope on the attribute's hint, against its encoding error."""
 
     def draw(figure: Figure) -> None:
-        models = measures.models.assign(slope=100 * hint_slopes(measures, baseline_slope(measures)[2])[0])
+        models = measures.models.assign(slope=100 * hint_slopes(measures)[0])
         _draw_models(ax := figure.subplots(), models, "encoding_error", "slope")
         ax.axhline(0, color=GREY, linestyle=":")
         ax.set_xlabel(f"← encodes more      {_labels(measures.targets.attribute)[1]}      encodes less →")
-        ax.set_ylabel(f"{'Mistakes' if measures.targets.classes else 'False alarms'} along the link (points per SD)")
+        ax.set_ylabel("Mistakes along the link (points per SD)")
         figure.legend(loc="outside upper center", ncols=3)
 
     return Plot("slope_by_encoding", "", draw, (7.5, 4))
@@ -324,7 +324,7 @@ def _interval(estimate: float, bounds: tuple[float, float], form: str) -> str:
 @in_templates
 def verdict_table(test: Verdict, measures: Measures) -> pd.DataFrame:
     """Each statistic of the shortcut test."""
-    among = "whichever class is left out" if measures.targets.classes else "among the negatives"
+    among = "whichever class is left out" if measures.targets.classes else "among the negatives too"
     rows = {
         "Verdict": test.verdict.replace("_", " ") + (", borderline" if test.borderline else ""),
         "Calibrated test: the largest of the next three": p_text(test.p_value),
