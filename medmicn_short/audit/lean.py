@@ -21,9 +21,8 @@ from sklearn.utils.extmath import randomized_svd
 
 from ..data.splits import deal_patients
 from ..data.values import Attribute
-from ..metrics.inference import confounder_columns, logistic_influence
+from ..metrics.inference import confounder_columns, logistic_influence, patient_weights
 from ..metrics.predictions import Targets
-from ..short.sweep import patient_weights
 
 # %% ../../nbs/audit/lean.ipynb #0a9ee93a
 def normal_quantiles(scores: np.ndarray) -> np.ndarray:

@@ -26,6 +26,7 @@ from medmicn_short.metrics.inference import (
     contrast_columns,
     dependence_test,
     fit_logistic_batch,
+    patient_weights,
     slope_interval,
 )
 from .intervals import rate_interval
@@ -79,10 +80,10 @@ def association_p(targets: Targets) -> float:
     """The p-value for "the label does not depend on the attribute"."""
     _, codes, counts = np.unique(targets.label, return_inverse=True, return_counts=True)
     rank, columns = counts.argsort(kind="stable").argsort()[codes], contrast_columns(targets.attribute)
-    remaining = ((step, rank >= step) for step in range(len(counts) - 1))
-    return dependence_test(
-        Stratum(rank[rows] == step, columns[rows], targets.patient[rows]) for step, rows in remaining
-    ).p_value
+    remaining = (
+        (rank[rows := rank >= step] == step, columns[rows], targets.patient[rows]) for step in range(rank.max())
+    )
+    return dependence_test(Stratum(*one, weights=patient_weights(one[2])) for one in remaining).p_value
 
 # %% ../../nbs/metrics/fairness.ipynb #617a18b6
 def adjusted_test(

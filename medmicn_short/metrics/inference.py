@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['ErrorSum', 'two_sided_p', 'fit_logistic', 'logistic_influence', 'confounder_columns', 'regress_out',
-           'clustered_slope', 'slope_interval', 'fit_logistic_batch', 'contrast_columns', 'image_weights', 'Stratum',
-           'Dependence', 'dependence_test', 'holm_p_values', 'confirm_by_holm']
+           'clustered_slope', 'slope_interval', 'fit_logistic_batch', 'contrast_columns', 'image_weights',
+           'patient_weights', 'Stratum', 'Dependence', 'dependence_test', 'holm_p_values', 'confirm_by_holm']
 
 # %% ../../nbs/metrics/inference.ipynb #85a3d24d
 import itertools
@@ -213,6 +213,12 @@ def image_weights(owner: np.ndarray) -> np.ndarray:
     """The weight of each image, given its patient's number from 0 up."""
     sizes = np.bincount(owner)
     return np.minimum(1, np.sort(sizes)[-_HEAVIEST:][0] / sizes)[owner]
+
+
+def patient_weights(patient: np.ndarray) -> np.ndarray:
+    """How much each image counts in training: a patient with a hundred counts as ten."""
+    _, owner, images = np.unique(patient, return_inverse=True, return_counts=True)
+    return images[owner] ** -0.5
 
 # %% ../../nbs/metrics/inference.ipynb #a24c78ca
 _PRIOR_ERRORS = 1.5  # the evidence, in patients with an error, that moves the correlation halfway from its start

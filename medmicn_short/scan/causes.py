@@ -13,10 +13,9 @@ import numpy as np
 import pandas as pd
 from scipy.stats import chi2
 
-from ..metrics.inference import confounder_columns, regress_out
+from ..metrics.inference import confounder_columns, patient_weights, regress_out
 from ..metrics.predictions import Targets
 from .candidates import names_acquisition
-from ..short.sweep import patient_weights
 
 # %% ../../nbs/scan/causes.ipynb #c3a5dc61
 Explained = Callable[[Sequence[int], Sequence[int]], np.ndarray]

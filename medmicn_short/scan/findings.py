@@ -30,14 +30,13 @@ from ..data.cohort import Cohort
 from ..data.splits import deal_patients
 from ..data.values import Attribute, make_attribute, usual_kind
 from ..metrics.fairness import ALPHA, MIN_PATIENTS
-from ..metrics.inference import Stratum, confounder_columns, dependence_test
+from ..metrics.inference import Stratum, confounder_columns, dependence_test, patient_weights
 from ..metrics.intervals import Estimate, auc_interval
 from ..metrics.predictions import Predictions, Targets, auc
 from ..models.network import Projection
 from .candidates import LAST_CHANNELS, Candidates
 from .causes import find_causes, hold_fixed
 from .patterns import Pattern, cell_boxes, clumping, find_patterns, measure_patterns
-from ..short.sweep import patient_weights
 
 # %% ../../nbs/scan/findings.ipynb #575529bc
 LEAST_PATIENTS = MIN_PATIENTS // 2

@@ -27,7 +27,7 @@ from ..data.splits import balancing_weights, subsample
 from ..explain.rules import rule_table
 from ..metrics.comparison import compute_measures
 from ..metrics.fairness import unfairness
-from ..metrics.inference import confounder_columns, fit_logistic
+from ..metrics.inference import confounder_columns, fit_logistic, patient_weights
 from ..metrics.predictions import Predictions, Targets, auc, patient_draws, split_folds
 from ..models.backbones import Backbone
 from ..models.ensemble import ConceptStack
@@ -35,7 +35,7 @@ from ..models.micn import Fused
 from ..models.network import MAX_ENSEMBLE, Network
 from .carriers import MIN_CONFIDENCE
 from .options import AuditConfig
-from .sweep import FittedFold, fit_fold, gradient_scales, patient_weights, seed_streams
+from .sweep import FittedFold, fit_fold, gradient_scales, seed_streams
 from .tuned import Tuning
 from ..training.batched import Concepts, export_concept_network, export_network, fit_rule_layer
 from ..training.features import extract_features

@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['MAX_MODELS', 'AUC_MARGIN', 'DRAWS', 'MAX_CLASSES', 'linear_probe', 'encoding_error', 'chance_error',
-           'gradient_scales', 'patient_weights', 'seed_streams', 'Sweep', 'probe_outputs', 'make_sweep', 'join_sweeps',
-           'check_sweep', 'FittedFold', 'fit_projection', 'fit_fold', 'sweep_folds', 'Measures', 'measure',
-           'probe_error', 'drop_unknown', 'make_targets', 'disease_name', 'with_folds', 'prediction_table']
+           'gradient_scales', 'seed_streams', 'Sweep', 'probe_outputs', 'make_sweep', 'join_sweeps', 'check_sweep',
+           'FittedFold', 'fit_projection', 'fit_fold', 'sweep_folds', 'Measures', 'measure', 'probe_error',
+           'drop_unknown', 'make_targets', 'disease_name', 'with_folds', 'prediction_table']
 
 # %% ../../nbs/short/sweep.ipynb #6dc1d0c2
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ from ..data.cohort import Cohort, class_titles
 from ..data.splits import SPLITS
 from ..data.values import Attribute, make_attribute
 from ..metrics.fairness import unfairness
+from ..metrics.inference import patient_weights
 from medmicn_short.metrics.predictions import (
     Predictions,
     Targets,
@@ -72,12 +73,6 @@ def gradient_scales(count: int) -> np.ndarray:
     return np.r_[-below, 0, above[::-1]]
 
 # %% ../../nbs/short/sweep.ipynb #73c6e222
-def patient_weights(patient: np.ndarray) -> np.ndarray:
-    """How often each training image is drawn: (n,)."""
-    _, owner, images = np.unique(patient, return_inverse=True, return_counts=True)
-    return images[owner] ** -0.5
-
-
 def seed_streams(seed: int, count: int) -> list[int]:
     """A seed for each repeat. More repeats leave the first ones as they were."""
     return np.random.SeedSequence(seed).generate_state(count).tolist()

@@ -23,6 +23,7 @@ from ..core.files import digest, file_digest
 from ..core.progress import track
 from ..core.settings import cache_folder, describe_device, fit_threads, pick_device
 from ..data.cohort import Cohort
+from ..metrics.inference import patient_weights
 from ..metrics.predictions import Targets, split_folds
 from ..models.adapters import ModelAdapter
 from ..models.backbones import Backbone, BackboneSpec
@@ -33,7 +34,6 @@ from medmicn_short.short.sweep import (
     gradient_scales,
     join_sweeps,
     make_sweep,
-    patient_weights,
     probe_outputs,
     seed_streams,
 )

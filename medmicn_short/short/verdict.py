@@ -17,8 +17,9 @@ from scipy.stats import rankdata, spearmanr
 
 from ..core.errors import counted
 from ..metrics.fairness import ALPHA, POWER, association_p, too_few_patients
+from ..metrics.inference import patient_weights
 from ..metrics.predictions import Targets, class_rows
-from .sweep import Measures, patient_weights
+from .sweep import Measures
 
 # %% ../../nbs/short/verdict.ipynb #2d004568
 def _trend(error: np.ndarray, unfairness: np.ndarray) -> tuple[float, float]:
