@@ -6,7 +6,7 @@
 __all__ = ['FLOOR', 'MIN_MODELS', 'MIN_MOVE', 'hints', 'hint_slopes', 'Verdict', 'decide']
 
 # %% ../../nbs/short/verdict.ipynb #1dd953c5
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -87,24 +87,24 @@ def _trend_p(measures: Measures) -> float:
     return float(ndtr(-slopes @ contrast / max(np.linalg.norm(shares @ contrast), 1e-12)))
 
 
-def _baseline_test(measures: Measures) -> tuple[float, float]:
-    """The p-value of the slope at scale 0, and the slope that would pass four times in five."""
-    label, ordinary, tests = measures.targets.part("test").label, (measures.models.scale == 0).to_numpy(), []
+def _baseline_tests(measures: Measures) -> Iterator[tuple[float, np.ndarray, float]]:
+    """For each test of the slope at scale 0: its p-value, its images, and the slope that would usually pass."""
+    label, ordinary = measures.targets.part("test").label, (measures.models.scale == 0).to_numpy()
     left_out = np.unique(label) if measures.targets.classes else [1]
     for rows, floor in [(_ALL, FLOOR), *((label != code, 1e-12) for code in left_out)]:
         slope, shares = (one[..., ordinary].mean(-1) for one in hint_slopes(measures, rows))
         floored = max(error := float(np.linalg.norm(shares)), floor)
-        tests.append((ndtr(-slope / floored), ndtri(1 - ALPHA) * floored + ndtri(POWER) * error))
-    return tuple(np.max(tests, axis=0))
+        yield ndtr(-slope / floored), rows, ndtri(1 - ALPHA) * floored + ndtri((1 + POWER) / 2) * error
 
-# %% ../../nbs/short/verdict.ipynb #f6001230
-def _smallest_effect(measures: Measures, slope: float) -> float:
-    test, lure, _ = _lures(measures.targets, _ALL)
+# %% ../../nbs/short/verdict.ipynb #e0ff2874
+def _as_unfairness(measures: Measures, rows: np.ndarray, slope: float) -> float:
+    test, lure, _ = _lures(measures.targets, rows)
+    classes = list(filter(np.any, class_rows(test.label)))
     if test.attribute.groups:
-        return slope * max(np.ptp(lure[test.label == code], axis=0).max() for code in np.unique(test.label)) or np.nan
-    wrong = measures.y_pred[measures.models.scale == 0] != test.label
-    noise = sum(own.mean() * wrong[:, own].var() for own in class_rows(test.label))
-    return slope / noise / test.attribute.values.std() if slope < 2 * noise else np.nan
+        return slope * max(np.ptp(lure[own], axis=0).max() for own in classes) or np.nan
+    wrong = measures.y_pred[measures.models.scale == 0][:, rows] != test.label
+    noise, spread = (sum(own.mean() * one[..., own].var() for own in classes) for one in (wrong, test.attribute.values))
+    return slope / noise / spread**0.5 if slope < 2 * noise and spread else np.nan
 
 # %% ../../nbs/short/verdict.ipynb #88cb9a5d
 MIN_MODELS = 8
@@ -153,7 +153,8 @@ def decide(measures: Measures, rng: np.random.Generator) -> Verdict:
     kept, targets, reasons = measures.models[measures.models.kept], measures.targets, _obstacles(measures)
     rho, effect = _trend(kept.encoding_error.to_numpy(), kept.unfairness.to_numpy())
     rhos, effects = _bootstrap_trend(measures, rng)
-    p_trend, (p_baseline, least) = _trend_p(measures), _baseline_test(measures)
+    p_trend, tests = _trend_p(measures), list(_baseline_tests(measures))
+    p_baseline, least = max(one[0] for one in tests), np.max([_as_unfairness(measures, *one[1:]) for one in tests])
     p_association = association_p(targets.training if targets.fold is None else targets)
     p_value = np.nan if reasons else max(p_trend, p_baseline, p_association)
     p_protective = min(1, 2 * (1 + (~(rhos > 0)).sum()) / (1 + len(rhos)))  # an undefined draw counts against it
@@ -171,7 +172,7 @@ def decide(measures: Measures, rng: np.random.Generator) -> Verdict:
         rho_interval=tuple(pd.Series(rhos).quantile([0.025, 0.975])),
         effect=effect,
         effect_interval=tuple(pd.Series(effects).quantile([0.025, 0.975])),
-        smallest_effect=np.nan if reasons else _smallest_effect(measures, least),
+        smallest_effect=np.nan if reasons else least,
         p_protective=p_protective,
         borderline=not reasons and any(ALPHA / 4 < p < 4 * ALPHA for p in deciding),
     )

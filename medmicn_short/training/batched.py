@@ -191,7 +191,8 @@ def make_task_loss(
         logits, parts = stack.parts(representation)
         wanted, counts = truth[rows].mT[:, None].expand_as(logits), importance[rows].mT[:, None]
         misses = F.binary_cross_entropy_with_logits(logits.float(), wanted, counts, reduction="none").mean((2, 3))
-        loss = clinical_loss(stack.decide(parts).squeeze(2).float(), labels[rows]) + CONCEPT_WEIGHT * misses
+        taught = parts if isinstance(stack.head, Fused) else parts.detach()
+        loss = clinical_loss(stack.decide(taught).squeeze(2).float(), labels[rows]) + CONCEPT_WEIGHT * misses
         return weight * (loss + guard(parts, rows) if guard else loss)
 
     return task_loss
