@@ -91,7 +91,8 @@ def _baseline_tests(measures: Measures) -> Iterator[tuple[float, np.ndarray, flo
     """For each test of the slope at scale 0: its p-value, its images, and the slope that would usually pass."""
     label, ordinary = measures.targets.part("test").label, (measures.models.scale == 0).to_numpy()
     left_out = np.unique(label) if measures.targets.classes else [1]
-    for rows, floor in [(_ALL, FLOOR), *((label != code, 1e-12) for code in left_out)]:
+    rarity = min(1, 10 * (1 - np.bincount(label).max() / len(label))) ** 0.5
+    for rows, floor in [(_ALL, rarity * FLOOR), *((label != code, 1e-12) for code in left_out)]:
         slope, shares = (one[..., ordinary].mean(-1) for one in hint_slopes(measures, rows))
         floored = max(error := float(np.linalg.norm(shares)), floor)
         yield ndtr(-slope / floored), rows, ndtri(1 - ALPHA) * floored + ndtri((1 + POWER) / 2) * error
