@@ -79,12 +79,11 @@ def run_cells(tmp_path, monkeypatch):
 
 @pytest.fixture
 def brief_sweeps(monkeypatch):
-    """One split, and a few training steps and bootstrap draws, for tests that do not depend on what a sweep learns."""
+    """A few training steps and bootstrap draws, for tests that do not depend on what a sweep learns."""
     from medmicn_short.short import sweep
     from medmicn_short.training import batched
 
     monkeypatch.setattr(sweep, "DRAWS", 20)
-    monkeypatch.setattr("medmicn_short.api.audit.MOST_SPLITS", 1)
     config = sweep.SweepConfig(steps=15)
     monkeypatch.setattr(sweep, "SweepConfig", lambda: config)
     monkeypatch.setattr(batched, "CONCEPT_SWEEP_CONFIG", replace(batched.CONCEPT_SWEEP_CONFIG, steps=30))

@@ -41,7 +41,7 @@ def deciders(audit):
     return [audit.evidence.baseline, audit.mitigation.remedy.predictions, *first_seed]
 
 
-@pytest.mark.parametrize(("options", "fold"), [(BLACK_BOX, None), (CONCEPTS, None), (BLACK_BOX, 0)])
+@pytest.mark.parametrize(("options", "fold"), [(BLACK_BOX, None), (CONCEPTS, None), ({"mitigate": "auto"}, 0)])
 def test_changing_test_labels_changes_no_model_threshold_or_remedy(options, fold):
     before, after, rows = audits(options, fold)
     for one, other in zip(deciders(before), deciders(after), strict=True):

@@ -6,6 +6,7 @@ import json
 import re
 import stat
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +14,11 @@ import pandas as pd
 import pytest
 import torch
 from PIL import Image
+from sklearn.metrics import roc_auc_score
 
 import medmicn_short as ms
 from medmicn_short.api.cli import main
+from medmicn_short.training.features import extract_features
 
 QUICK = {"depth": "head", "image_size": 32, "epochs": 6}
 SIGNS = ["spot", "streak"]
@@ -107,14 +110,27 @@ def test_a_cross_validation_has_one_threshold(ours):
 
 
 @pytest.mark.usefixtures("brief_sweeps")
-def test_a_mitigated_model_is_calibrated_and_keeps_the_audits_threshold(ours, tmp_path):
-    cohort, small = cohort_of(ours), {"image_size": 32, "n_scales": 3, "n_seeds": 1, "cross_fit": False}
-    audit = ms.audit_cohort(cohort, "sex", mitigate="subsample", **small)
-    audit.mitigation.model.save(tmp_path)
-    loaded = ms.load_model(tmp_path)
-    table = loaded.predict_table(cohort.table.image)
-    assert ((table.predicted == "1") == audit.mitigation.remedy.predictions.y_pred).mean() > 0.95
-    assert (table.predicted == "1").equals(table.p_1 >= loaded.operating_point.threshold)
+@pytest.mark.parametrize("cross_fit", [False, True])
+def test_a_saved_remedy_has_the_figures_threshold_and_risks_of_its_page(ours, tmp_path, monkeypatch, cross_fit):
+    monkeypatch.setattr("medmicn_short.api.audit.extract_features", partial(extract_features, precise=True))  # no bf16
+    cohort, small = cohort_of(ours), {"image_size": 32, "n_scales": 3, "n_seeds": 2, "cross_fit": cross_fit}
+    audit = ms.audit_cohort(cohort, "sex", mitigate="auto", **small)
+    audit.save(tmp_path)
+    told = json.loads((tmp_path / "summary.json").read_text())["mitigation"]
+    test, ill = pd.read_csv(tmp_path / "predictions.csv").split == "test", cohort.table.label == "1"
+    for when, folder in {"before": "baseline_model", "after": "model"}.items():
+        loaded, shown = ms.load_model(tmp_path / folder), told["saved"][when]
+        table = loaded.predict_table(cohort.table.image)
+        called = table.predicted == "1"
+        for rows, rate in [(test & ill, shown["sensitivity"]), (test & ~ill, 1 - shown["specificity"])]:
+            assert abs(called[rows].sum() - rate * rows.sum()) < 1.5  # rounding may move an image at the threshold
+        assert roc_auc_score(ill[test], table.p_1[test]) == pytest.approx(shown["auc"], abs=0.005)
+    assert ((told["after"], told["balanced"]["after"]) == (shown, told["saved"]["balanced"]["after"])) != cross_fit
+    assert loaded.threshold == told["saved"]["threshold"] and called.equals(table.p_1 >= loaded.threshold)
+    assert loaded.origin.plan["mitigate"] == told["chosen"] == told["folds"][0]["method"] != told["method"]
+    (page,) = (str(section) for section in audit.sections if section.title == "Which model was saved?")
+    assert f"trained by {told['chosen']}" in page and f"a risk of {loaded.threshold:.3g}" in page
+    assert ("first fold" in page) == ("three models" in str(audit.sections[0])) == cross_fit
     assert abs(table.p_1.mean() - ours.label.mean()) < 0.1 > abs(audit.predictions.p_1.mean() - ours.label.mean())
     assert_one_answer(ms.evaluate_classifier(loaded, cohort), loaded)
 

@@ -125,8 +125,9 @@ class Mitigation:
 
     remedy: MitigatedModel
     comparison: pd.DataFrame  # test_set, measure, before, after, change, low, high
-    model: Classifier
+    model: Classifier  # cross-fitted, the first fold's
     baseline: Classifier  # the same model without the remedy
+    saved: pd.DataFrame  # as `comparison`, but of those two models alone, on the cohort's own test split
     scores: pd.DataFrame  # of each test image: `score` and `after`, in log odds over each model's threshold
     alternatives: pd.DataFrame | None  # method, dropped, chosen, auc, balanced_auc, unfairness, sensitivity
     cured: pd.DataFrame | None = None  # after `augment`, as from `measure_cure`
@@ -194,7 +195,9 @@ class Audit(Result):
             own["encoding_error"] = self.own_mark and self.own_mark["encoding_error"]
             found |= check.summary | {"own_model": own, "sweep": sweep, "borderline": None}
         found |= carriers_summary(self.naming.carriers) if self.naming else {"carriers": None, "contributions": None}
-        found["mitigation"] = done and mitigation_summary(done.remedy, done.comparison)
+        found["mitigation"] = done and mitigation_summary(
+            done.remedy, done.comparison, done.saved, done.model.threshold
+        )
         if done and done.cured is not None:
             found["cured"] = done.cured.to_dict("records")
         return to_jsonable(found | {"fairness": self.subgroups.findings}) | {"provenance": self.provenance}
@@ -343,17 +346,21 @@ def _mitigate(
     def export(one: MitigatedModel, **plan: Any) -> Classifier:
         return Classifier(*export_model(cohort, config, frozen, one.fitted, one.predictions.threshold, **plan))
 
-    fold, own = split_folds(baseline.targets)[0], baseline.folds[0]
+    fold = split_folds(baseline.targets)[0]
+    before, after = (
+        Predictions.from_folds(fold, [one.folds[0].scores], [one.threshold]) for one in (baseline, remedy.predictions)
+    )
     if naming:
         plain = naming.model
     else:
-        first = Predictions.from_folds(fold, [own.scores], [own.threshold])
         untreated = config.model_copy(update={"mitigate": None, "fairness_limit": None})
-        plain = export(fit_mitigation(frozen[1], first, untreated, device, None, tune), attribute=how["attribute"])
+        again = fit_mitigation(frozen[1], before, untreated, device, None, tune)
+        plain, before = export(again, attribute=how["attribute"]), again.predictions
+    saved = compare(*stack_tested(before, after), np.random.default_rng(config.seed))
     edited, scores = config.mitigate == "augment", _both_scores(cohort, baseline, remedy.predictions)
     model = export(remedy, **how, **{"augment_with": config.augment_with} if edited else {})
     cured = what_was_cured(plain, model, cohort, [fold.attribute.name]) if edited else None
-    return Mitigation(remedy, comparison, model, plain, scores, alternatives, cured)
+    return Mitigation(remedy, comparison, model, plain, saved, scores, alternatives, cured)
 
 # %% ../../nbs/api/audit.ipynb #cef19fb7
 def _run_sweep(

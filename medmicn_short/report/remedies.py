@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['carriers_summary', 'carriers_plot', 'rules_by_group_table', 'where_plot', 'change_plot', 'change_table',
-           'key_changes', 'judge_remedy', 'mitigation_summary', 'remedies_table', 'remedies_plot']
+           'candidates_table', 'key_changes', 'judge_remedy', 'mitigation_summary', 'remedies_table', 'remedies_plot']
 
 # %% ../../nbs/report/remedies.ipynb #4b0bf597
 import textwrap
@@ -22,9 +22,11 @@ from ..metrics.subgroups import Harm, find_harm
 from .cards import show_image
 from .page import BLUE, GREY, ORANGE, Plot, draw_intervals
 from .sweep import MARGIN
-from .words import in_templates
+from .words import TEMPLATES, in_templates
 from ..short.carriers import Carriers
-from ..short.mitigation import MitigatedModel
+from ..short.mitigation import AUTO_SLACK, MitigatedModel
+
+TEMPLATES.globals["AUTO_SLACK"] = AUTO_SLACK
 
 # %% ../../nbs/report/remedies.ipynb #97fc9059
 def carriers_summary(carriers: Carriers) -> dict[str, Any]:
@@ -114,6 +116,14 @@ def change_table(table: pd.DataFrame) -> pd.DataFrame:
 
 
 @in_templates
+def candidates_table(remedy: MitigatedModel) -> pd.DataFrame:
+    """What `remedy` was chosen from."""
+    table = remedy.candidates
+    table = table.assign(method=table.method.mask(table.index == remedy.chosen, table.method + " (chosen)"))
+    return table.set_axis(["Remedy", "Gradient scale", "Balanced AUC", "Unfairness"], axis=1)
+
+
+@in_templates
 def key_changes(table: pd.DataFrame) -> list[Any]:
     """The rows for unfairness, for the AUC, and for the balanced AUC."""
     rows = table.set_index(["test_set", "measure"])
@@ -133,20 +143,27 @@ def judge_remedy(harm: Harm, remedy: MitigatedModel, table: pd.DataFrame) -> dic
     )
     faults = [fault for fault, holds in tests.items() if holds]
     found = {"worked": gap.high < 0 and not faults, "faults": faults, "left": left, "wrong": after.wrong}
-    return found | {"gap": gap, "auc": auc, "balanced": balanced}
+    return found | {"gap": gap, "auc": auc, "balanced": balanced, "remedy": remedy}
 
 # %% ../../nbs/report/remedies.ipynb #81fe129c
-def mitigation_summary(remedy: MitigatedModel, table: pd.DataFrame) -> dict[str, Any]:
-    """The `mitigation` entry of `summary.json`."""
+def _before_and_after(table: pd.DataFrame) -> dict[Any, Any]:
     sets = {name: rows.set_index("measure")[["before", "after"]].to_dict() for name, rows in table.groupby("test_set")}
+    return {**sets["natural"], "balanced": sets["balanced"]}
+
+
+def mitigation_summary(
+    remedy: MitigatedModel, table: pd.DataFrame, saved: pd.DataFrame, threshold: float | None
+) -> dict[str, Any]:
+    """The `mitigation` entry of `summary.json`. `saved` and `threshold` are of the saved model alone."""
     return {
-        "method": remedy.method,
-        **sets["natural"],
-        "balanced": sets["balanced"],
+        "method": "auto" if remedy.auto else remedy.method,
+        "chosen": remedy.method,
+        **_before_and_after(table),
+        "saved": _before_and_after(saved) | {"threshold": threshold},
         "scale": remedy.scale,
         "fairness_limit": remedy.limit,
         "dropped": remedy.dropped,
-        "folds": [{"scale": scale, "dropped": dropped} for scale, dropped in remedy.fold_choices],
+        "folds": [dict(zip(["method", "scale", "dropped"], one, strict=True)) for one in remedy.fold_choices],
         "meets_limit": remedy.meets_limit,
     }
 

@@ -60,7 +60,7 @@ class _SweepOptions(BackboneConfig):
     )
 
 # %% ../../nbs/short/options.ipynb #861b8642
-METHODS = ("subsample", "reweight", "reverse", "augment")
+METHODS = ("auto", "subsample", "reweight", "reverse", "augment")
 
 
 class AuditConfig(ConfounderConfig, _SweepOptions):
@@ -95,7 +95,10 @@ class AuditConfig(ConfounderConfig, _SweepOptions):
         "the verdict.",
     )
     mitigate: str | None = option(
-        None, "remedy", "`subsample`, `reweight`, `reverse`, `augment` or, for `micn`, `concepts`."
+        None,
+        "remedy",
+        "`auto`, which chooses among `subsample`, `reweight` and `reverse`; one of those; `augment`; or, for `micn`, "
+        "`concepts`.",
     )
     augment_with: NameList = option(
         None,
