@@ -64,7 +64,7 @@ Trials = tuple[Trial, ...]
 Said = tuple[dict[str, torch.Tensor], dict[str, str]]  # all that is kept of a trial: `scores`, `encoded`; its `device`
 
 # %% ../../nbs/short/tuned.ipynb #c665f74b
-TUNING_VERSION = 2
+TUNING_VERSION = 3
 
 
 def _store(config: FineTuneConfig) -> Path:
