@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Any
 
-from .core.settings import spin_briefly, without_gc
+from .core.settings import reuse_memory, spin_briefly, without_gc
 
 if TYPE_CHECKING:
     from medmicn_short.api.audit import Audit as Audit
@@ -97,4 +97,5 @@ def __dir__() -> list[str]:
     return [*_HOMES, "__version__"]
 
 
+reuse_memory()
 spin_briefly()

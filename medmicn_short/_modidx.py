@@ -1489,6 +1489,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                               'medmicn_short/core/settings.py'),
                                              'medmicn_short.core.settings.pick_device': ( 'core/settings.html#pick_device',
                                                                                           'medmicn_short/core/settings.py'),
+                                             'medmicn_short.core.settings.reuse_memory': ( 'core/settings.html#reuse_memory',
+                                                                                           'medmicn_short/core/settings.py'),
                                              'medmicn_short.core.settings.seeded': ( 'core/settings.html#seeded',
                                                                                      'medmicn_short/core/settings.py'),
                                              'medmicn_short.core.settings.setting': ( 'core/settings.html#setting',
