@@ -14,7 +14,6 @@ from medmicn_short.api.jobs import ShortSweep
 @pytest.mark.usefixtures("blank_figures", "honest_steps")
 def test_phantom_is_the_default_and_is_called_synthetic(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("medmicn_short.api.audit.MOST_SPLITS", 3)  # nothing here depends on which verdict they give
     small = "--patients 400 --image-size 64 -p n_scales 9 -p n_seeds 2 --out-dir out"
     assert main(f"run short_sweep --task effusion {small} --html page.html".split()) == 0
     assert Path("page.html").read_bytes() == Path("out/report.html").read_bytes() and not any(tmp_path.rglob("*.ipynb"))
