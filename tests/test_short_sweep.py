@@ -25,7 +25,7 @@ def test_phantom_is_the_default_and_is_called_synthetic(tmp_path, monkeypatch, c
     assert summary["bounds"]["lower"] < summary["baseline"]["encoding_error"] < summary["bounds"]["upper"]
     models = pd.read_csv(tmp_path / "out/models.csv")
     assert len(models) == 18 and {"scale", "seed", "auc", "encoding_error", "unfairness", "kept"} <= set(models)
-    assert len(list((tmp_path / "out/figures").glob("*.svg"))) == 7
+    assert len(list((tmp_path / "out/figures").glob("*.svg"))) == 8
     assert {"age", "sex", "age × sex"} < set(pd.read_csv(tmp_path / "out/groups.csv").attribute)
 
 
