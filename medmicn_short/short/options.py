@@ -38,7 +38,7 @@ class _SweepOptions(BackboneConfig):
     protocol: str | None = option(
         None,
         "sweep",
-        "At depth `stage` or `full`: `paper` tunes every model for all the `epochs`, and `fast` lets a seed's models "
+        "How a tuned sweep trains. `paper` tunes every model for all the `epochs`, and `fast` lets a seed's models "
         "share most of them. The default is `paper` at depth `full` on a GPU.",
         ["paper", "fast"],
     )
@@ -97,8 +97,8 @@ class AuditConfig(ConfounderConfig, _SweepOptions):
     mitigate: str | None = option(
         None,
         "remedy",
-        "`auto`, which chooses among `subsample`, `reweight` and `reverse`; one of those; `augment`; or, for `micn`, "
-        "`concepts`.",
+        "`auto`, `subsample`, `reweight`, `reverse`, `augment` or, for `micn`, `concepts`. `auto` chooses among the "
+        "next three.",
     )
     augment_with: NameList = option(
         None,
