@@ -329,7 +329,7 @@ def verdict_table(test: Verdict, measures: Measures) -> pd.DataFrame:
         "Verdict": test.verdict.replace("_", " ") + (", borderline" if test.borderline else ""),
         "Calibrated test: the largest of the next three": p_text(test.p_value),
         "The attribute is linked to the label": p_text(test.p_association),
-        f"The baseline's mistakes follow that link, {among} (one-sided)": p_text(test.p_baseline),
+        f"The baseline's mistakes follow that link, {among} (two-sided)": p_text(test.p_baseline),
         "They follow it more as encoding rises (one-sided)": p_text(test.p_trend),
         "Published test (Spearman over models; too ready to find a shortcut)": p_text(test.p_published),
     }

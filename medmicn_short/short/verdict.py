@@ -95,7 +95,7 @@ def _baseline_tests(measures: Measures) -> Iterator[tuple[float, np.ndarray, flo
     for rows, floor in [(_ALL, rarity * FLOOR), *((label != code, 1e-12) for code in left_out)]:
         slope, shares = (one[..., ordinary].mean(-1) for one in hint_slopes(measures, rows))
         floored = max(error := float(np.linalg.norm(shares)), floor)
-        yield ndtr(-slope / floored), rows, ndtri(1 - ALPHA) * floored + ndtri((1 + POWER) / 2) * error
+        yield min(1, 2 * ndtr(-slope / floored)), rows, ndtri(1 - ALPHA / 2) * floored + ndtri((1 + POWER) / 2) * error
 
 # %% ../../nbs/short/verdict.ipynb #e0ff2874
 def _as_unfairness(measures: Measures, rows: np.ndarray, slope: float) -> float:
